@@ -11,3 +11,48 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+option(FULMEN_PYTHON "Build the Python extension" OFF)
+option(FULMEN_TESTS "Build the C++ tests" OFF)
+
+include(cmake/embed.cmake)
+
+# Everything, with its internals reachable: libfulmen, the tests and the Python extension link it.
+add_library(fulmen_objects OBJECT
+  src/api/api.cpp
+  src/gpu/nvrtc.cpp
+  src/plan/plan.cpp
+  src/problem/arguments.cpp
+  src/problem/layout.cpp
+  src/problem/problem.cpp)
+target_include_directories(fulmen_objects PUBLIC include src kernels)
+target_compile_definitions(fulmen_objects PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
+target_compile_options(fulmen_objects PRIVATE -Wall -Wextra)
+find_package(Threads REQUIRED)
+target_link_libraries(fulmen_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+fulmen_embed(fulmen_objects "${PROJECT_SOURCE_DIR}/kernels")
+add_subdirectory(src/cpu)
+add_subdirectory(src/gpu/hopper)
+
+add_library(fulmen SHARED)
+add_library(fulmen::fulmen ALIAS fulmen)
+target_link_libraries(fulmen PRIVATE fulmen_objects)
+target_include_directories(fulmen INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+# Hidden visibility alone would still export the standard library's template instances. The library
+# is never unloaded, because the CUDA driver holds callbacks into it.
+target_link_options(fulmen PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
+  "LINKER:-z,nodelete")
+set_target_properties(fulmen PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+if(FULMEN_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(FULMEN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

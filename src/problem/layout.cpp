@@ -1,0 +1,126 @@
+#include "problem/layout.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "problem/error.hpp"
+#include "problem/problem.hpp"
+
+namespace fulmen {
+namespace {
+
+constexpr int64_t kMaxElements = int64_t{1} << 60;
+
+template <auto kMember>
+const void* pointer_at(const fulmen_arguments& arguments) {
+  return arguments.*kMember;
+}
+
+List strides_of(const fulmen_layout& layout) {
+  return {{layout.strides, static_cast<size_t>(layout.rank)}};
+}
+
+bool is_addressable(const fulmen_layout& layout) {
+  int64_t elements = 1;
+  int64_t reach = 0;
+  for (int axis = 0; axis < layout.rank; ++axis) {
+    const int64_t extent = layout.shape[axis];
+    int64_t step = 0;
+    if (__builtin_mul_overflow(elements, extent, &elements) || elements > kMaxElements ||
+        __builtin_mul_overflow(extent - 1, layout.strides[axis], &step) || step > kMaxElements ||
+        step < -kMaxElements) {
+      return false;
+    }
+    reach += std::abs(step);
+  }
+  return reach <= kMaxElements;
+}
+
+// Whether each axis steps over everything that the axes with smaller strides reach. Any slice or
+// permutation of a compact tensor does.
+bool axes_nest(const fulmen_layout& layout) {
+  for (int outer = 0; outer < layout.rank; ++outer) {
+    if (layout.shape[outer] == 1) continue;
+    const int64_t stride = std::abs(layout.strides[outer]);
+    int64_t reach = 0;
+    for (int inner = 0; inner < layout.rank; ++inner) {
+      if (inner == outer || layout.shape[inner] == 1) continue;
+      const int64_t inner_stride = std::abs(layout.strides[inner]);
+      if (inner_stride <= stride) reach += inner_stride * (layout.shape[inner] - 1);
+    }
+    if (stride <= reach) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+const std::array<TensorField, kTensorFields>& tensor_fields() {
+  using enum Access;
+  constexpr const char* kTokenAxes = "[batch, tokens, heads, dim]";
+  constexpr const char* kRowAxes = "[batch, heads, queries]";
+#define FULMEN_FIELD(name) #name, &fulmen_problem::name, pointer_at < &fulmen_arguments::name>
+  static constexpr std::array<TensorField, kTensorFields> kFields{{
+      {FULMEN_FIELD(q), kTokenAxes, 4, kRead, kRead},
+      {FULMEN_FIELD(k), kTokenAxes, 4, kRead, kRead},
+      {FULMEN_FIELD(v), kTokenAxes, 4, kRead, kRead},
+      {FULMEN_FIELD(out), kTokenAxes, 4, kWrite, kRead},
+      {FULMEN_FIELD(lse), kRowAxes, 3, kWrite, kRead},
+      {FULMEN_FIELD(row_max), kRowAxes, 3, kWrite, kRead},
+      {FULMEN_FIELD(row_sum), kRowAxes, 3, kWrite, kRead},
+      {FULMEN_FIELD(dout), kTokenAxes, 4, kNone, kRead},
+      {FULMEN_FIELD(dlse), kRowAxes, 3, kNone, kRead},
+      {FULMEN_FIELD(dq), kTokenAxes, 4, kNone, kWrite},
+      {FULMEN_FIELD(dk), kTokenAxes, 4, kNone, kWrite},
+      {FULMEN_FIELD(dv), kTokenAxes, 4, kNone, kWrite},
+      {FULMEN_FIELD(q_offsets), "[sequences + 1]", 1, kRead, kRead},
+      {FULMEN_FIELD(k_offsets), "[sequences + 1]", 1, kRead, kRead},
+      {FULMEN_FIELD(q_lengths), "[sequences]", 1, kRead, kRead},
+      {FULMEN_FIELD(k_lengths), "[sequences]", 1, kRead, kRead},
+      {FULMEN_FIELD(key_ranges), "[batch or 1, 1, queries or 1, 2]", 4, kRead, kRead},
+  }};
+#undef FULMEN_FIELD
+  return kFields;
+}
+
+std::ostream& operator<<(std::ostream& stream, List list) {
+  stream << '[';
+  for (size_t i = 0; i < list.values.size(); ++i) stream << (i == 0 ? "" : ", ") << list.values[i];
+  return stream << ']';
+}
+
+bool is_empty(const fulmen_layout& layout) {
+  return std::ranges::any_of(shape_of(layout), [](int64_t extent) { return extent == 0; });
+}
+
+void normalise(const TensorField& field, Access access, fulmen_layout& layout) {
+  if (layout.dtype < FULMEN_FLOAT16 || layout.dtype > FULMEN_INT32) {
+    fail(FULMEN_INVALID_ARGUMENT, field.name, ".dtype is ", layout.dtype,
+         ", which is not a fulmen_dtype.");
+  }
+  if (layout.rank != field.rank) {
+    fail(FULMEN_INVALID_ARGUMENT, field.name, " has rank ", layout.rank, ", but must have rank ",
+         field.rank, ": ", field.axes, ".");
+  }
+  const List shape{shape_of(layout)};
+  if (std::ranges::min(shape.values) < 0) {
+    fail(FULMEN_INVALID_ARGUMENT, field.name, " has shape ", shape,
+         ", but no extent may be negative.");
+  }
+  const bool empty = is_empty(layout);
+  if (!empty && !is_addressable(layout)) {
+    fail(FULMEN_INVALID_ARGUMENT, field.name, " has shape ", shape, " and strides ",
+         strides_of(layout), ", but a tensor may neither hold nor span more than 2^60 elements.");
+  }
+  if (!empty && access == Access::kWrite && !axes_nest(layout)) {
+    fail(FULMEN_INVALID_ARGUMENT, field.name, " has shape ", shape, " and strides ",
+         strides_of(layout),
+         ", but the elements of an output must not overlap: each axis must step over all that the "
+         "axes with smaller strides reach.");
+  }
+  for (int axis = 0; axis < 4; ++axis) {
+    if (empty || axis >= layout.rank || layout.shape[axis] == 1) layout.strides[axis] = 0;
+  }
+}
+
+}  // namespace fulmen

@@ -1,0 +1,51 @@
+// The tensors of a problem, and the rules that hold for each of them alone.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <ostream>
+#include <span>
+
+#include "fulmen/fulmen.h"
+
+namespace fulmen {
+
+enum class Access { kNone, kRead, kWrite };
+
+struct TensorField {
+  const char* name;
+  fulmen_layout fulmen_problem::*layout;
+  const void* (*pointer)(const fulmen_arguments&);
+  const char* axes;
+  int16_t rank;
+  Access forward;
+  Access backward;
+
+  Access access(int32_t pass) const { return pass == FULMEN_BACKWARD ? backward : forward; }
+};
+
+constexpr size_t kTensorFields = 17;
+
+// Every layout of fulmen_problem, in its order.
+const std::array<TensorField, kTensorFields>& tensor_fields();
+
+// Prints as "[2, 3, 4]".
+struct List {
+  std::span<const int64_t> values;
+};
+
+std::ostream& operator<<(std::ostream& stream, List list);
+
+// The layout's rank has been checked.
+inline std::span<const int64_t> shape_of(const fulmen_layout& layout) {
+  return {layout.shape, static_cast<size_t>(layout.rank)};
+}
+
+bool is_empty(const fulmen_layout& layout);
+
+// Checks a present layout's type code, rank, extents and strides, and gives stride 0 to every axis
+// along which no step can be taken. Afterwards its elements' byte offsets and their count fit an
+// int64_t with room to spare.
+void normalise(const TensorField& field, Access access, fulmen_layout& layout);
+
+}  // namespace fulmen

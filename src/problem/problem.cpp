@@ -1,0 +1,283 @@
+#include "problem/problem.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <string>
+
+#include "problem/error.hpp"
+#include "problem/layout.hpp"
+
+namespace fulmen {
+namespace {
+
+constexpr fulmen_status kInvalid = FULMEN_INVALID_ARGUMENT;
+
+void check_pass_and_device(const fulmen_problem& p) {
+  if (p.pass != FULMEN_FORWARD && p.pass != FULMEN_BACKWARD) {
+    fail(kInvalid, "pass is ", p.pass, ", but must be FULMEN_FORWARD or FULMEN_BACKWARD.");
+  }
+  if (p.device != FULMEN_CPU && p.device != FULMEN_CUDA) {
+    fail(kInvalid, "device is ", p.device, ", but must be FULMEN_CPU or FULMEN_CUDA.");
+  }
+  if (p.device_index < 0) {
+    fail(kInvalid, "device_index is ", p.device_index, ", but must not be negative.");
+  }
+  if (p.threads < 0) fail(kInvalid, "threads is ", p.threads, ", but must not be negative.");
+  if (p.device == FULMEN_CPU && p.device_index != 0) {
+    fail(kInvalid, "device_index is ", p.device_index, ", but must be 0 on the CPU.");
+  }
+  if (p.device == FULMEN_CUDA && p.threads != 0) {
+    fail(kInvalid, "threads is ", p.threads, ", but must be 0 on a CUDA device.");
+  }
+}
+
+void normalise_layouts(fulmen_problem& p) {
+  for (const TensorField& field : tensor_fields()) {
+    fulmen_layout& layout = p.*field.layout;
+    if (!is_present(layout)) {
+      layout = {};
+      continue;
+    }
+    const Access access = field.access(p.pass);
+    if (access == Access::kNone) {
+      fail(kInvalid, field.name, " belongs to the backward pass, but pass is FULMEN_FORWARD.");
+    }
+    normalise(field, access, layout);
+  }
+}
+
+void require(const char* name, const fulmen_layout& layout, const char* by) {
+  if (!is_present(layout)) fail(kInvalid, name, " is absent, but ", by, " needs it.");
+}
+
+// The next two accept an absent tensor.
+void expect_dtype(const char* name, const fulmen_layout& layout, int32_t dtype,
+                  const char* reason = "") {
+  if (is_present(layout) && layout.dtype != dtype) {
+    fail(kInvalid, name, " is ", dtype_name(layout.dtype), ", but must be ", dtype_name(dtype),
+         reason, ".");
+  }
+}
+
+void expect_shape(const char* name, const fulmen_layout& layout, std::span<const int64_t> shape,
+                  const char* reason) {
+  if (is_present(layout) && !std::ranges::equal(shape_of(layout), shape)) {
+    fail(kInvalid, name, " has shape ", List{shape_of(layout)}, ", but must have shape ",
+         List{shape}, ": ", reason, ".");
+  }
+}
+
+std::string shapes_as_read(const fulmen_problem& p) {
+  return concat(" Shapes were read as [batch, tokens, heads, dim]: q is ", List{shape_of(p.q)},
+                ", k is ", List{shape_of(p.k)}, " and v is ", List{shape_of(p.v)}, ".");
+}
+
+bool is_multiple(int64_t a, int64_t b) { return b == 0 ? a == 0 : a % b == 0; }
+
+void check_extents(const char* name, const fulmen_layout& layout, const fulmen_problem& p) {
+  for (const Axis axis : {kBatch, kToken, kHead}) {
+    if (layout.shape[axis] > kMaxExtent) {
+      fail(FULMEN_UNSUPPORTED, name, " has an extent of ", layout.shape[axis],
+           ", but the batch, the tokens and the heads are each limited to ", kMaxExtent, ".",
+           shapes_as_read(p));
+    }
+  }
+  const int64_t dim = layout.shape[kDim];
+  if (dim < 1 || dim > kMaxHeadDim) {
+    fail(dim < 1 ? kInvalid : FULMEN_UNSUPPORTED, name, " has head dim ", dim,
+         ", but head dims must be from 1 to ", kMaxHeadDim, ".", shapes_as_read(p));
+  }
+}
+
+void check_inputs(const fulmen_problem& p) {
+  require("q", p.q, "attention");
+  require("k", p.k, "attention");
+  require("v", p.v, "attention");
+  if (p.q.dtype == FULMEN_INT32) {
+    fail(kInvalid, "q is int32, but must be float16, bfloat16 or float32.");
+  }
+  expect_dtype("k", p.k, p.q.dtype, ", as q is");
+  expect_dtype("v", p.v, p.q.dtype, ", as q is");
+
+  const auto& q = p.q.shape;
+  const auto& k = p.k.shape;
+  const auto& v = p.v.shape;
+  if (k[kBatch] != q[kBatch]) {
+    fail(kInvalid, "k has a batch of ", k[kBatch], ", but must have q's ", q[kBatch], ".",
+         shapes_as_read(p));
+  }
+  if (k[kDim] != q[kDim]) {
+    fail(kInvalid, "k has head dim ", k[kDim], ", but must have q's ", q[kDim], ".",
+         shapes_as_read(p));
+  }
+  if (v[kBatch] != k[kBatch] || v[kToken] != k[kToken] || v[kHead] != k[kHead]) {
+    fail(kInvalid, "v must have the same batch, tokens and heads as k.", shapes_as_read(p));
+  }
+  if (!is_multiple(q[kHead], k[kHead])) {
+    fail(kInvalid, "q has ", q[kHead], " heads, which is not a multiple of k's ", k[kHead], ".",
+         shapes_as_read(p),
+         is_multiple(q[kToken], k[kToken])
+             ? " If heads come before tokens, swap the two axes, as x.transpose(1, 2) does in "
+               "PyTorch; no copy is made."
+             : "");
+  }
+  check_extents("q", p.q, p);
+  check_extents("k", p.k, p);
+  check_extents("v", p.v, p);
+}
+
+void check_statistic(const char* name, const fulmen_layout& layout, const fulmen_problem& p) {
+  expect_dtype(name, layout, FULMEN_FLOAT32);
+  expect_shape(name, layout, std::array{p.q.shape[kBatch], p.q.shape[kHead], p.q.shape[kToken]},
+               "q's batch, heads and tokens");
+}
+
+void check_results(const fulmen_problem& p) {
+  const auto& q = p.q.shape;
+  require("out", p.out, "attention");
+  expect_dtype("out", p.out, p.q.dtype, ", as q is");
+  expect_shape("out", p.out, std::array{q[kBatch], q[kToken], q[kHead], p.v.shape[kDim]},
+               "q's batch, tokens and heads, and v's head dim");
+  check_statistic("lse", p.lse, p);
+  check_statistic("row_max", p.row_max, p);
+  check_statistic("row_sum", p.row_sum, p);
+}
+
+void check_gradient(const char* name, const fulmen_layout& gradient, const fulmen_layout& of) {
+  require(name, gradient, "the backward pass");
+  expect_dtype(name, gradient, of.dtype, ", as q is");
+  expect_shape(name, gradient, shape_of(of), "that of the tensor whose gradient it is");
+}
+
+void check_backward(const fulmen_problem& p) {
+  check_gradient("dout", p.dout, p.out);
+  check_gradient("dq", p.dq, p.q);
+  check_gradient("dk", p.dk, p.k);
+  check_gradient("dv", p.dv, p.v);
+  check_statistic("dlse", p.dlse, p);
+  if (is_present(p.row_max)) require("row_sum", p.row_sum, "a backward pass with row_max");
+  if (is_present(p.row_sum)) require("row_max", p.row_max, "a backward pass with row_sum");
+  if (!is_present(p.row_max)) require("lse", p.lse, "a backward pass without row_max and row_sum");
+}
+
+void check_packing(const fulmen_problem& p) {
+  if (is_present(p.q_lengths)) require("q_offsets", p.q_offsets, "q_lengths");
+  if (is_present(p.k_lengths)) require("k_offsets", p.k_offsets, "k_lengths");
+  if (is_present(p.k_offsets)) require("q_offsets", p.q_offsets, "k_offsets");
+  if (!is_present(p.q_offsets)) return;
+  require("k_offsets", p.k_offsets, "q_offsets");
+
+  if (p.q.shape[kBatch] != 1) {
+    fail(kInvalid, "q has a batch of ", p.q.shape[kBatch],
+         ", but with q_offsets the sequences lie along the token axis of a batch of 1.",
+         shapes_as_read(p));
+  }
+  expect_dtype("q_offsets", p.q_offsets, FULMEN_INT32);
+  expect_dtype("k_offsets", p.k_offsets, FULMEN_INT32);
+  expect_dtype("q_lengths", p.q_lengths, FULMEN_INT32);
+  expect_dtype("k_lengths", p.k_lengths, FULMEN_INT32);
+  const int64_t sequences = p.q_offsets.shape[0] - 1;
+  if (sequences < 0) {
+    fail(kInvalid, "q_offsets is empty, but must have one entry more than there are sequences.");
+  }
+  if (sequences > kMaxExtent) {
+    fail(FULMEN_UNSUPPORTED, "q_offsets describes ", sequences, " sequences, but the limit is ",
+         kMaxExtent, ".");
+  }
+  expect_shape("k_offsets", p.k_offsets, shape_of(p.q_offsets), "that of q_offsets");
+  expect_shape("q_lengths", p.q_lengths, std::array{sequences}, "one entry fewer than q_offsets");
+  expect_shape("k_lengths", p.k_lengths, std::array{sequences}, "one entry fewer than k_offsets");
+}
+
+void check_ranges(const fulmen_problem& p) {
+  if (!is_present(p.key_ranges)) return;
+  expect_dtype("key_ranges", p.key_ranges, FULMEN_INT32);
+  const auto& shape = p.key_ranges.shape;
+  const auto broadcasts = [&](int axis, Axis q_axis) {
+    return shape[axis] == 1 || shape[axis] == p.q.shape[q_axis];
+  };
+  if (!broadcasts(0, kBatch) || !broadcasts(2, kToken) || shape[3] != 2) {
+    fail(kInvalid, "key_ranges has shape ", List{shape},
+         ", but must be [batch or 1, 1, queries or 1, 2], where q has a batch of ",
+         p.q.shape[kBatch], " and ", p.q.shape[kToken], " queries.");
+  }
+  if (shape[1] != 1) {
+    fail(FULMEN_UNSUPPORTED, "key_ranges has shape ", List{shape},
+         ", but ranges that differ by head are not supported: axis 1 must have extent 1.");
+  }
+}
+
+// Whether the bound hides anything.
+bool check_bound(const char* name, const fulmen_bound& bound) {
+  if (bound.anchor < FULMEN_UNBOUNDED || bound.anchor > FULMEN_TOP_LEFT) {
+    fail(kInvalid, name, ".anchor is ", bound.anchor, ", which is not a fulmen_anchor.");
+  }
+  if (bound.anchor == FULMEN_UNBOUNDED && bound.distance != 0) {
+    fail(kInvalid, name, ".distance is ", bound.distance, ", but ", name,
+         ".anchor is FULMEN_UNBOUNDED. Set it to FULMEN_BOTTOM_RIGHT or FULMEN_TOP_LEFT.");
+  }
+  return bound.anchor != FULMEN_UNBOUNDED && bound.distance < BandRule::kFar;
+}
+
+BandRule band_of(const fulmen_problem& p) {
+  BandRule band;
+  if (check_bound("left", p.left)) {
+    band.low = {-greater(p.left.distance, -BandRule::kFar), p.left.anchor == FULMEN_BOTTOM_RIGHT};
+  }
+  if (check_bound("right", p.right)) {
+    band.high = {greater(p.right.distance, -BandRule::kFar) + 1,
+                 p.right.anchor == FULMEN_BOTTOM_RIGHT};
+  }
+  return band;
+}
+
+float scale_of(const fulmen_problem& p) {
+  if (p.has_scale == 0) {
+    if (p.scale != 0) fail(kInvalid, "scale is ", p.scale, ", but has_scale is 0. Set it to 1.");
+    return static_cast<float>(1 / std::sqrt(static_cast<double>(p.q.shape[kDim])));
+  }
+  if (!std::isfinite(p.scale)) fail(kInvalid, "scale is ", p.scale, ", but must be finite.");
+  return p.scale;
+}
+
+}  // namespace
+
+const char* dtype_name(int32_t dtype) {
+  switch (dtype) {
+    case FULMEN_FLOAT16:
+      return "float16";
+    case FULMEN_BFLOAT16:
+      return "bfloat16";
+    case FULMEN_FLOAT32:
+      return "float32";
+    case FULMEN_INT32:
+      return "int32";
+    default:
+      return "absent";
+  }
+}
+
+Problem::Problem(const fulmen_problem& description) : fulmen_problem(description) {
+  check_pass_and_device(*this);
+  normalise_layouts(*this);
+  check_inputs(*this);
+  check_results(*this);
+  if (is_backward()) check_backward(*this);
+  check_packing(*this);
+  check_ranges(*this);
+
+  dtype = q.dtype;
+  batch = static_cast<int32_t>(q.shape[kBatch]);
+  queries = static_cast<int32_t>(q.shape[kToken]);
+  keys = static_cast<int32_t>(k.shape[kToken]);
+  heads = static_cast<int32_t>(q.shape[kHead]);
+  kv_heads = static_cast<int32_t>(k.shape[kHead]);
+  qk_dim = static_cast<int32_t>(q.shape[kDim]);
+  v_dim = static_cast<int32_t>(v.shape[kDim]);
+  sequences = is_packed() ? static_cast<int32_t>(q_offsets.shape[0] - 1) : batch;
+  band = band_of(*this);
+  scale = scale_of(*this);
+}
+
+}  // namespace fulmen
