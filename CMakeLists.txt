@@ -20,7 +20,14 @@ include(cmake/embed.cmake)
 # Everything, with its internals reachable: libfulmen, the tests and the Python extension link it.
 add_library(fulmen_objects OBJECT
   src/api/api.cpp
+  src/gpu/cache.cpp
+  src/gpu/compiler.cpp
+  src/gpu/counters.cpp
+  src/gpu/device.cpp
+  src/gpu/driver.cpp
+  src/gpu/launch.cpp
   src/gpu/nvrtc.cpp
+  src/gpu/sha256.cpp
   src/plan/plan.cpp
   src/problem/arguments.cpp
   src/problem/layout.cpp

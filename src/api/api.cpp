@@ -8,6 +8,7 @@
 #include "api/sized.hpp"
 #include "cpu/plan.hpp"
 #include "fulmen/fulmen.h"
+#include "gpu/device.hpp"
 #include "gpu/nvrtc.hpp"
 #include "plan/plan.hpp"
 #include "plan/workspace.hpp"
@@ -140,7 +141,8 @@ fulmen_status fulmen_system_report(const char** report) {
   return guarded([&] {
     thread_local std::string storage;
     const char*& result = dereference("report", report);
-    storage = fulmen::concat("version: ", fulmen_version(), "\n", fulmen::cpu::report());
+    storage = fulmen::concat("version: ", fulmen_version(), "\n", fulmen::cpu::report(),
+                             fulmen::gpu::report());
     result = storage.c_str();
   });
 }
