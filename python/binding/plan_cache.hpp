@@ -1,0 +1,16 @@
+// The plans of the most recently used problems.
+#pragma once
+
+#include <memory>
+
+#include "fulmen/fulmen.h"
+
+namespace fulmen::python {
+
+// Shared, since a plan may leave the cache while another thread runs it.
+using SharedPlan = std::shared_ptr<const fulmen_plan>;
+
+// Call it with the GIL held, which is the cache's lock.
+SharedPlan plan_for(const fulmen_problem& problem);
+
+}  // namespace fulmen::python

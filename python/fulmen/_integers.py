@@ -1,0 +1,65 @@
+"""Lengths, offsets and ranges, as callers give them: in a list, a NumPy array or a tensor."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import numpy as np
+
+from fulmen import _numpy
+from fulmen._framework import Framework, framework_of, is_compiling, is_tensor
+from fulmen._types import Array
+
+if TYPE_CHECKING:
+    import torch
+
+IntegersLike: TypeAlias = Union[Sequence[Any], np.ndarray[Any, Any], "torch.Tensor"]
+
+
+def check_integer_tensor(name: str, tensor: Array) -> None:
+    torch = sys.modules["torch"]
+    if tensor.dtype not in (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8):
+        raise TypeError(f"{name} must hold integers, but is {tensor.dtype}.")
+
+
+class Integers:
+    """A private int32 copy of a caller's integers, sent to each device once."""
+
+    __slots__ = ("_copies", "_values")
+
+    def __init__(self, name: str, values: IntegersLike) -> None:
+        given: Array = values
+        if is_compiling():
+            given = sys.modules["torch"].as_tensor(given)
+        if is_tensor(given):
+            check_integer_tensor(name, given)
+            converted = framework_of(given).to_int32(given)
+            self._values = given.clone() if converted is given else converted
+        else:
+            try:
+                given = np.asarray(given)
+            except ValueError:
+                raise ValueError(f"{name} must have rows of one length.") from None
+            if given.size == 0:
+                given = given.astype(np.int32)
+            if given.dtype.kind not in "iu":
+                raise TypeError(f"{name} must hold integers, but is {given.dtype}.")
+            self._values = _numpy.to_int32(given)
+        self._copies: dict[Hashable, Array] = {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._values.shape)
+
+    def on_host(self) -> np.ndarray[Any, Any] | None:
+        """The values, if they can be read without waiting for a device or disturbing a trace."""
+        if is_compiling():
+            return None
+        values = self._values
+        framework = framework_of(values)
+        if framework.is_traced(values) or not getattr(values, "is_cpu", True):
+            return None
+        return framework.to_host(values)
+
+    def beside(self, framework: Framework, like: Array) -> Array:
+        return framework.place(self._values, like, self._copies)

@@ -1,0 +1,142 @@
+"""Sequences packed along one token axis."""
+
+import numpy as np
+
+from fulmen._framework import Framework, is_compiling, is_tensor
+from fulmen._integers import Integers, IntegersLike, check_integer_tensor
+from fulmen._types import Array, Indices
+
+
+class Sequences:
+    """Where each sequence lies on the token axis of packed q, k and v.
+
+    Sequence n starts at token `offsets[n]`. It has `lengths[n]` tokens, or all those up to
+    `offsets[n + 1]` where no lengths are given. Tokens in no sequence are never read; their outputs
+    and gradients are 0.
+
+    Lists and NumPy arrays are copied. Tensors must be on q's device and are read at every call, so
+    a captured CUDA graph follows changes made to them in place.
+
+    Args:
+        q_offsets: One more non-decreasing integer than there are sequences.
+        k_offsets: The same for k and v. If None, they are laid out like q, and `k_lengths` defaults
+            to `q_lengths`.
+        q_lengths: The tokens of q that each sequence uses.
+        k_lengths: The tokens of k and v that each sequence uses.
+        status: A tensor of one int32 on q's device. Bad offsets and lengths raise ValueError where
+            the host can read them. On a GPU they are clamped into the tensors instead, and
+            `BAD_QUERIES` or `BAD_KEYS` is ORed into this word.
+    """
+
+    BAD_QUERIES = 1
+    BAD_KEYS = 2
+
+    __slots__ = ("_k_lengths", "_k_offsets", "_q_lengths", "_q_offsets", "_reach", "_status")
+
+    def __init__(
+        self,
+        q_offsets: IntegersLike,
+        k_offsets: IntegersLike | None = None,
+        *,
+        q_lengths: IntegersLike | None = None,
+        k_lengths: IntegersLike | None = None,
+        status: Array | None = None,
+    ) -> None:
+        self._q_offsets = _hold("q_offsets", q_offsets)
+        self._q_lengths = None if q_lengths is None else _hold("q_lengths", q_lengths)
+        self._k_offsets = self._q_offsets if k_offsets is None else _hold("k_offsets", k_offsets)
+        if k_lengths is not None:
+            self._k_lengths = _hold("k_lengths", k_lengths)
+        else:
+            self._k_lengths = self._q_lengths if k_offsets is None else None
+        self._status = status
+
+        count = self._q_offsets.shape[0] - 1
+        if count < 0:
+            raise ValueError("Sequences: q_offsets is empty; it needs one entry more than batch.")
+        _check_count("k_offsets", self._k_offsets, count + 1, count)
+        _check_count("q_lengths", self._q_lengths, count, count)
+        _check_count("k_lengths", self._k_lengths, count, count)
+        if status is not None:
+            _check_status(status)
+        self._reach = (
+            _check_values("q", self._q_offsets, self._q_lengths),
+            _check_values("k", self._k_offsets, self._k_lengths),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Sequences: {self._q_offsets.shape[0] - 1} packed>"
+
+    def _resolve(self, framework: Framework, q: Array, k: Array) -> Indices:
+        """Return q_offsets, k_offsets, q_lengths and k_lengths as int32 beside q."""
+        if not is_compiling():
+            for name, reach, array in zip("qk", self._reach, (q, k), strict=True):
+                if reach and reach > array.shape[1]:
+                    raise ValueError(
+                        f"attention: {name}_offsets end at {reach}, but {name} has only "
+                        f"{array.shape[1]} tokens."
+                    )
+        return (
+            _beside(self._q_offsets, framework, q),
+            _beside(self._k_offsets, framework, q),
+            _beside(self._q_lengths, framework, q),
+            _beside(self._k_lengths, framework, q),
+        )
+
+
+def _hold(name: str, values: IntegersLike) -> Array:
+    held: Array = values
+    if is_tensor(values):
+        check_integer_tensor(f"Sequences: {name}", values)
+    else:
+        held = Integers(f"Sequences: {name}", values)
+    if len(held.shape) != 1:
+        raise ValueError(f"Sequences: {name} must have one axis, but is {list(held.shape)}.")
+    return held
+
+
+def _beside(held: Array | None, framework: Framework, q: Array) -> Array | None:
+    if held is None:
+        return None
+    if isinstance(held, Integers):
+        return held.beside(framework, q)
+    return framework.to_int32(held if framework.xp is not np else np.asarray(held))
+
+
+def _check_count(name: str, held: Array | None, expected: int, sequences: int) -> None:
+    if held is not None and held.shape[0] != expected:
+        raise ValueError(
+            f"Sequences: {name} has {held.shape[0]} entries, but needs {expected} for the "
+            f"{sequences} sequences of q_offsets."
+        )
+
+
+def _check_status(status: Array) -> None:
+    if not (is_tensor(status) or isinstance(status, np.ndarray)):
+        raise TypeError(f"Sequences: status must be a tensor, not {type(status).__name__}.")
+    if str(status.dtype) not in ("int32", "torch.int32") or tuple(status.shape) not in ((), (1,)):
+        raise ValueError(
+            f"Sequences: status must be one int32, but is {status.dtype} {list(status.shape)}."
+        )
+
+
+def _check_values(side: str, held_offsets: Array, held_lengths: Array | None) -> int:
+    """Check what came from lists and arrays. Return the last offset, or 0 if it is not known."""
+    offsets = held_offsets.on_host() if isinstance(held_offsets, Integers) else None
+    if offsets is None:
+        return 0
+    steps = np.diff(offsets.astype(np.int64), prepend=0)
+    if (steps < 0).any():
+        n = int(np.argmax(steps < 0))
+        raise ValueError(
+            f"Sequences: {side}_offsets must start at 0 or above and never decrease, but "
+            f"{side}_offsets[{n}] is {offsets[n]}" + (f", after {offsets[n - 1]}." if n else ".")
+        )
+    lengths = held_lengths.on_host() if isinstance(held_lengths, Integers) else None
+    if lengths is not None and (bad := (lengths < 0) | (lengths > steps[1:])).any():
+        n = int(np.argmax(bad))
+        raise ValueError(
+            f"Sequences: {side}_lengths[{n}] is {lengths[n]}, but {side}_offsets leave room for "
+            f"0 to {steps[n + 1]} tokens."
+        )
+    return int(offsets[-1])

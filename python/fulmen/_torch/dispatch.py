@@ -1,0 +1,74 @@
+"""Takes a call by the shortest route that autograd, autocast and tracing allow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
+
+from fulmen._torch import launch, ops
+from fulmen._torch.tracing import needs_dispatcher
+from fulmen._types import Band, Indices
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def operands(q: Any, k: Any, v: Any, deterministic: bool) -> tuple[Tensor, ...]:
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError(
+            f"attention: q is a tensor, but k is a {type(k).__name__} and v is a "
+            f"{type(v).__name__}; q, k and v must be all tensors or all NumPy arrays."
+        )
+    if _is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    dtype = q.dtype
+    if dtype != k.dtype or dtype != v.dtype or dtype not in _DTYPES:
+        raise TypeError(
+            "attention: q, k and v must have one type, which is float16, bfloat16 or float32, but "
+            f"are {dtype}, {k.dtype} and {v.dtype}."
+        )
+    if deterministic and q.is_cuda and launch.needs_gradient(q, k, v):
+        raise NotImplementedError(
+            "attention: deterministic=True is not supported on CUDA when gradients are needed, "
+            "because dq is summed in an order that varies. The forward pass always repeats."
+        )
+    return q, k, v
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device_type = x.device.type
+    if device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type):
+        return x.to(torch.get_autocast_dtype(device_type)) if x.dtype in _DTYPES else x
+    return x
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Indices,
+    band: Band,
+    scale: float | None,
+    status: Tensor | None,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(q, k, v)
+    with_gradient = launch.needs_gradient(q, k, v)
+    if needs_dispatcher(q, k, v):
+        out, lse, _, _, faults = ops.attention(
+            q, k, v, *indices, band, scale, return_lse, with_gradient, status is not None
+        )
+        if status is not None:
+            status.bitwise_or_(faults.view(status.shape))
+        return out, lse if return_lse else None
+    if with_gradient:
+        out, lse = ops.Attention.apply(q, k, v, (indices, band, scale, status, return_lse))
+        return out, lse
+    return launch.forward(q, k, v, indices, band, scale, status, return_lse, False)[:2]
+
+
+def _refuse_tangents(*tensors: Tensor) -> None:
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("attention: forward-mode derivatives are not supported.")

@@ -1,0 +1,16 @@
+"""Other libraries' interfaces, answered by Fulmen. Each module is imported at its first use."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fulmen.compat import sdpa
+
+__all__ = ["sdpa"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
