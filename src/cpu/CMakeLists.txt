@@ -1,0 +1,31 @@
+option(FULMEN_CPU_WIDE_PLAIN
+       "Give the plain kernels AVX-512's tile shapes, to test those on any processor" OFF)
+mark_as_advanced(FULMEN_CPU_WIDE_PLAIN)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+target_link_libraries(fulmen_objects PUBLIC OpenMP::OpenMP_CXX)
+
+target_sources(fulmen_objects PRIVATE
+  backward.cpp dispatch.cpp forward.cpp plan.cpp threads.cpp tiles.cpp work_list.cpp)
+
+# Contraction would fuse a score's scaling with the subtraction of the maximum, which must see the
+# rounded score.
+function(fulmen_add_instruction_set name)
+  target_sources(fulmen_objects PRIVATE simd/${name}.cpp)
+  set_property(SOURCE simd/${name}.cpp TARGET_DIRECTORY fulmen_objects
+               PROPERTY COMPILE_OPTIONS -ffp-contract=off -fno-fast-math ${ARGN})
+endfunction()
+
+if(FULMEN_CPU_WIDE_PLAIN)
+  fulmen_add_instruction_set(plain -DFULMEN_CPU_WIDE_PLAIN -Wno-psabi)
+else()
+  fulmen_add_instruction_set(plain)
+endif()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  fulmen_add_instruction_set(avx2 ${avx2})
+  fulmen_add_instruction_set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  fulmen_add_instruction_set(neon)
+endif()

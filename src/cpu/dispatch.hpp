@@ -1,0 +1,16 @@
+// Chooses the instruction set.
+#pragma once
+
+#include <string>
+
+#include "cpu/kernels.hpp"
+
+namespace fulmen::cpu {
+
+// The sets that this processor runs, best first, as "avx2, plain".
+std::string supported_names();
+
+// The best of them, or the one that FULMEN_CPU_ISA names. Throws if that is none of them.
+const Kernels& choose_kernels();
+
+}  // namespace fulmen::cpu

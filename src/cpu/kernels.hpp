@@ -1,0 +1,117 @@
+// The vector arithmetic that the passes are made of. simd/ builds it once for each instruction set;
+// everything else in the back end is built once and calls it through this table.
+//
+// Files built with wider instruction sets include this header, so it holds only plain data.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/visibility.h"
+
+namespace fulmen::cpu {
+
+// A matrix of fp32 in a worker's scratch. Its rows are padded to whole vectors.
+struct Matrix {
+  float* data;
+  int64_t pitch;
+
+  FULMEN_INLINE float* row(int64_t i) const { return data + i * pitch; }
+  FULMEN_INLINE Matrix from(int64_t i, int64_t column) const { return {row(i) + column, pitch}; }
+};
+
+// Some rows of one of the caller's tensors. A null row is not touched, and reads as zeros.
+struct Rows {
+  std::byte* const* starts;
+  int32_t count;
+  int32_t dtype;
+  int32_t dim;
+  int64_t stride;  // Between the elements of a row.
+};
+
+// Which pairs of a tile are visible: query i sees the tile's key j if begin[i] <= first_key + j <
+// end[i]. Pairs whose key lies in `clear` are known to be, and pay no masking.
+struct Sight {
+  const int32_t* begin;
+  const int32_t* end;
+  int32_t first_key;
+  Span clear;
+};
+
+// c[i][j] = sum over t of a(i, t) * b[t][j]. Every sum starts from zero and runs in order of t, so
+// it has the same bits whichever factor lies along the lanes, and however c is cut up.
+struct Product {
+  // Which index counts the queries, in a product whose weights are one for each query and key.
+  enum class Queries { kAlongRows, kAlongColumns, kAlongDepth };
+
+  Matrix c;
+  Matrix a;
+  Matrix b;
+  int32_t rows;
+  int32_t columns;  // A whole number of vectors.
+  int32_t depth;
+  bool transpose_a = false;       // a(i, t) is a[t][i] if set, and a[i][t] if not.
+  bool accumulate = false;        // Adds the sums to c.
+  const float* shrink = nullptr;  // With `accumulate`: first multiplies column j of c by shrink[j].
+
+  // If set, the terms of hidden pairs are left out. That is slow, and needed only where their zero
+  // weights would meet an infinity or a NaN.
+  const Sight* only = nullptr;
+  Queries queries = Queries::kAlongRows;
+};
+
+// The dot products of some queries with some keys.
+struct Scores {
+  Matrix dots;
+  int32_t queries;
+  int32_t keys;
+  float scale;
+  Sight sight;
+};
+
+// The running softmax of each query.
+struct Softmax {
+  float* max;
+  float* sum;
+  float* shrink;  // What the last tile's rise in `max` multiplies earlier weights by.
+};
+
+// What the backward pass knows of a query: p = exp(s - shift) * factor and ds = p * (dp - delta).
+struct RowTerms {
+  float shift;
+  float factor;  // 0 marks a row that sees no key.
+  float delta;
+};
+
+struct Kernels {
+  const char* name;
+  int32_t lanes;
+  int32_t panel_vectors;  // The columns of a product that the registers hold at once.
+
+  // Converts rows to fp32 and pads them with zeros. Returns whether all elements are finite.
+  bool (*load)(const Rows& from, Matrix to);
+  void (*add)(const Rows& from, Matrix to);
+  // Divides row i by divisors[i], if there are any, and rounds it to the tensor's type.
+  void (*store)(Matrix from, const float* divisors, const Rows& to);
+  // `from` has this many rows and columns, both multiples of `lanes`.
+  void (*transpose)(Matrix from, int32_t rows, int32_t columns, Matrix to);
+
+  void (*multiply)(const Product& product);
+  // The dot products of `lanes` rows of a with the same rows of b, summed as multiply() does.
+  void (*dot_rows)(Matrix a, Matrix b, int32_t columns, float* dots);
+
+  // Turn dots into exp(score - new max) and update the softmax. The first takes dots[key][query]
+  // for one panel of queries, the second dots[query][key].
+  void (*absorb_columns)(const Scores& scores, const Softmax& softmax);
+  void (*absorb_rows)(const Scores& scores, const Softmax& softmax);
+  // Turns dots[query][key] into p, and dp into the gradient of the dots.
+  void (*differentiate)(const Scores& scores, const RowTerms* terms, Matrix dp);
+};
+
+// How many of the `remaining` vectors the next panel takes. A panel of one vector keeps too few
+// sums in flight to fill the multipliers, so the last two panels share what would leave one.
+FULMEN_INLINE constexpr int32_t next_panel(int32_t remaining, int32_t widest) {
+  return remaining == widest + 1 ? ceil_div(remaining, 2) : lesser(remaining, widest);
+}
+
+}  // namespace fulmen::cpu

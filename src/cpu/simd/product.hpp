@@ -1,0 +1,144 @@
+// The matrix product, where nearly all the time goes.
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace fulmen::cpu::FULMEN_ISA {
+
+template <int kRows, int kVectors>
+FULMEN_INLINE void finish_block(const Product& product, int32_t row, int32_t column,
+                                const Floats (&sums)[kRows][kVectors]) {
+  const Matrix c = product.c.from(row, column);
+  const bool accumulate = product.accumulate;
+  const float* shrink = product.shrink;
+  if (!accumulate) {
+    FULMEN_UNROLLED
+    for (int i = 0; i < kRows; ++i) {
+      FULMEN_UNROLLED
+      for (int j = 0; j < kVectors; ++j) write(c.row(i) + j * kLanes, sums[i][j]);
+    }
+    return;
+  }
+  FULMEN_UNROLLED
+  for (int j = 0; j < kVectors; ++j) {
+    const Floats factor = shrink != nullptr ? read(shrink + column + j * kLanes) : splat(1.0F);
+    FULMEN_UNROLLED
+    for (int i = 0; i < kRows; ++i) {
+      float* place = c.row(i) + j * kLanes;
+      write(place, multiply_add(read(place), factor, sums[i][j]));
+    }
+  }
+}
+
+// The kRows x kVectors block of c that starts at (row, column), summed in registers.
+template <bool kTransposeA, int kRows, int kVectors>
+FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t column) {
+  const int64_t a_row = kTransposeA ? 1 : product.a.pitch;
+  const int64_t a_step = kTransposeA ? product.a.pitch : 1;
+  const int64_t b_step = product.b.pitch;
+  const float* a = product.a.data + row * a_row;
+  const float* b = product.b.data + column;
+
+  Floats sums[kRows][kVectors];
+  FULMEN_UNROLLED
+  for (int i = 0; i < kRows; ++i) {
+    FULMEN_UNROLLED
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
+  }
+  int32_t steps = product.depth;
+  do {
+    Floats panel_row[kVectors];
+    FULMEN_UNROLLED
+    for (int j = 0; j < kVectors; ++j) panel_row[j] = read(b + j * kLanes);
+    FULMEN_UNROLLED
+    for (int i = 0; i < kRows; ++i) {
+      const Floats factor = splat(a[i * a_row]);
+      FULMEN_UNROLLED
+      for (int j = 0; j < kVectors; ++j)
+        sums[i][j] = multiply_add(factor, panel_row[j], sums[i][j]);
+    }
+    a += a_step;
+    b += b_step;
+  } while (--steps > 0);
+  finish_block(product, row, column, sums);
+}
+
+// One panel of c from `row` down. The panel of b stays in the first-level cache while a streams by.
+template <bool kTransposeA, int kVectors, int kRows = kBlockRows>
+__attribute__((noinline)) void multiply_panel(const Product& product, int32_t row, int32_t column) {
+  for (; row + kRows <= product.rows; row += kRows) {
+    multiply_block<kTransposeA, kRows, kVectors>(product, row, column);
+  }
+  if constexpr (kRows > 1) {
+    if (row < product.rows) multiply_panel<kTransposeA, kVectors, kRows / 2>(product, row, column);
+  }
+}
+
+template <int kVectors = kPanelVectors>
+FULMEN_INLINE void multiply_panel_of(int32_t vectors, const Product& product, int32_t column) {
+  if (vectors < kVectors) {
+    if constexpr (kVectors > 1) multiply_panel_of<kVectors - 1>(vectors, product, column);
+  } else if (product.transpose_a) {
+    multiply_panel<true, kVectors>(product, 0, column);
+  } else {
+    multiply_panel<false, kVectors>(product, 0, column);
+  }
+}
+
+// `with` in the lanes of c[row][column...] whose term t is of a visible pair, `without` in the
+// rest.
+FULMEN_INLINE Floats select_term(const Product& product, int32_t row, int32_t column, int32_t t,
+                                 Floats with, Floats without) {
+  const Sight& sight = *product.only;
+  if (product.queries == Product::Queries::kAlongColumns) {
+    return select_visible(splat(sight.first_key + t), read<Ints>(sight.begin + column),
+                          read<Ints>(sight.end + column), with, without);
+  }
+  if (product.queries == Product::Queries::kAlongDepth) {
+    return select_visible(count_from(sight.first_key + column), splat(sight.begin[t]),
+                          splat(sight.end[t]), with, without);
+  }
+  return Span{sight.begin[row], sight.end[row]}.contains(sight.first_key + t) ? with : without;
+}
+
+inline void multiply_visible(const Product& product) {
+  for (int32_t row = 0; row < product.rows; ++row) {
+    for (int32_t column = 0; column < product.columns; column += kLanes) {
+      Floats sum{};
+      for (int32_t t = 0; t < product.depth; ++t) {
+        const float a = product.transpose_a ? product.a.row(t)[row] : product.a.row(row)[t];
+        const Floats with = multiply_add(splat(a), read(product.b.row(t) + column), sum);
+        sum = select_term(product, row, column, t, with, sum);
+      }
+      finish_block<1, 1>(product, row, column, {{sum}});
+    }
+  }
+}
+
+inline void multiply(const Product& product) {
+  if (product.only != nullptr) {
+    multiply_visible(product);
+    return;
+  }
+  for (int32_t column = 0; column < product.columns;) {
+    const int32_t vectors = next_panel((product.columns - column) / kLanes, kPanelVectors);
+    multiply_panel_of(vectors, product, column);
+    column += vectors * kLanes;
+  }
+}
+
+inline void dot_rows(Matrix a, Matrix b, int32_t columns, float* dots) {
+  Floats sum{};
+  for (int32_t column = 0; column < columns; column += kLanes) {
+    Floats x[kLanes];
+    Floats y[kLanes];
+    read_columns(a.data + column, a.pitch, x);
+    read_columns(b.data + column, b.pitch, y);
+    FULMEN_UNROLLED
+    for (int t = 0; t < kLanes; ++t) sum = multiply_add(x[t], y[t], sum);
+  }
+  write(dots, sum);
+}
+
+}  // namespace fulmen::cpu::FULMEN_ISA

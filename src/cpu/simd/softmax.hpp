@@ -1,0 +1,142 @@
+// The softmax of a tile of scores, and its derivative.
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/simd/vector.hpp"
+
+namespace fulmen::cpu::FULMEN_ISA {
+
+// Both passes take their scores from here and round them before subtracting the maximum, so the
+// largest score of a row has weight exactly 1 however large it is. The build forbids contraction.
+FULMEN_INLINE Floats score(Floats dots, float scale) { return dots * scale; }
+
+// What to subtract from the scores. A row that has seen no key yet must not compute -inf - -inf.
+FULMEN_INLINE Floats shift_for(Floats max) { return max == -kInfinity ? Floats{} : max; }
+
+// x where `query` sees the kLanes keys from the tile's `key` on, and `hidden` elsewhere.
+FULMEN_INLINE Floats mask_keys(const Sight& sight, int32_t query, int32_t key, Floats x,
+                               float hidden) {
+  return select_visible(count_from(sight.first_key + key), splat(sight.begin[query]),
+                        splat(sight.end[query]), x, splat(hidden));
+}
+
+FULMEN_INLINE bool is_clear(const Sight& sight, int32_t key, int32_t count) {
+  return sight.clear.covers({sight.first_key + key, sight.first_key + key + count});
+}
+
+// Each lane is a query, so neither the maximum nor the sum crosses lanes.
+template <int kVectors>
+void absorb_panel(const Scores& tile, const Softmax& softmax) {
+  const Scores scores = tile;
+  const Sight& sight = scores.sight;
+  Floats max[kVectors];
+  FULMEN_UNROLLED
+  for (int j = 0; j < kVectors; ++j) max[j] = read(softmax.max + j * kLanes);
+  for (int32_t key = 0; key < scores.keys; ++key) {
+    float* row = scores.dots.row(key);
+    const bool clear = is_clear(sight, key, 1);
+    FULMEN_UNROLLED
+    for (int j = 0; j < kVectors; ++j) {
+      Floats s = score(read(row + j * kLanes), scores.scale);
+      if (!clear) {
+        s = select_visible(splat(sight.first_key + key), read<Ints>(sight.begin + j * kLanes),
+                           read<Ints>(sight.end + j * kLanes), s, splat(-kInfinity));
+      }
+      write(row + j * kLanes, s);
+      max[j] = at_least(s, max[j]);
+    }
+  }
+
+  Floats shift[kVectors];
+  Floats sum[kVectors];
+  FULMEN_UNROLLED
+  for (int j = 0; j < kVectors; ++j) {
+    shift[j] = shift_for(max[j]);
+    sum[j] = Floats{};
+    write(softmax.shrink + j * kLanes, exponential(read(softmax.max + j * kLanes) - shift[j]));
+    write(softmax.max + j * kLanes, max[j]);
+  }
+  for (int32_t key = 0; key < scores.keys; ++key) {
+    float* row = scores.dots.row(key);
+    FULMEN_UNROLLED
+    for (int j = 0; j < kVectors; ++j) {
+      const Floats p = exponential(read(row + j * kLanes) - shift[j]);
+      write(row + j * kLanes, p);
+      sum[j] += p;
+    }
+  }
+  FULMEN_UNROLLED
+  for (int j = 0; j < kVectors; ++j) {
+    float* total = softmax.sum + j * kLanes;
+    write(total, multiply_add(read(total), read(softmax.shrink + j * kLanes), sum[j]));
+  }
+}
+
+template <int kVectors = kPanelVectors>
+void absorb_columns(const Scores& scores, const Softmax& softmax) {
+  if (scores.queries == kVectors * kLanes) {
+    absorb_panel<kVectors>(scores, softmax);
+  } else if constexpr (kVectors > 1) {
+    absorb_columns<kVectors - 1>(scores, softmax);
+  }
+}
+
+inline void absorb_rows(const Scores& tile, const Softmax& softmax) {
+  const Scores scores = tile;
+  for (int32_t query = 0; query < scores.queries; ++query) {
+    float* row = scores.dots.row(query);
+    const Floats old_max = splat(softmax.max[query]);
+    Floats max = old_max;
+    for (int32_t key = 0; key < scores.keys; key += kLanes) {
+      Floats s = score(read(row + key), scores.scale);
+      if (!is_clear(scores.sight, key, kLanes)) {
+        s = mask_keys(scores.sight, query, key, s, -kInfinity);
+      }
+      write(row + key, s);
+      max = at_least(s, max);
+    }
+    max = max_of_lanes(max);
+
+    const Floats shift = shift_for(max);
+    Floats sum{};
+    for (int32_t key = 0; key < scores.keys; key += kLanes) {
+      const Floats p = exponential(read(row + key) - shift);
+      write(row + key, p);
+      sum += p;
+    }
+    const float shrink = exponential(old_max - shift)[0];
+    softmax.max[query] = max[0];
+    softmax.sum[query] = softmax.sum[query] * shrink + sum_of_lanes(sum)[0];
+    softmax.shrink[query] = shrink;
+  }
+}
+
+template <bool kMasked>
+void differentiate_tile(const Scores& tile, const RowTerms* terms, Matrix dp) {
+  const Scores scores = tile;
+  for (int32_t query = 0; query < scores.queries; ++query) {
+    const RowTerms row = terms[query];
+    float* dots = scores.dots.row(query);
+    float* gradients = dp.row(query);
+    for (int32_t key = 0; key < scores.keys; key += kLanes) {
+      Floats p = exponential(score(read(dots + key), scores.scale) - row.shift) * row.factor;
+      Floats ds = p * (read(gradients + key) - row.delta) * scores.scale;
+      if constexpr (kMasked) {
+        p = mask_keys(scores.sight, query, key, p, 0);
+        ds = mask_keys(scores.sight, query, key, ds, 0);
+      }
+      write(dots + key, p);
+      write(gradients + key, ds);
+    }
+  }
+}
+
+inline void differentiate(const Scores& scores, const RowTerms* terms, Matrix dp) {
+  if (is_clear(scores.sight, 0, scores.keys)) {
+    differentiate_tile<false>(scores, terms, dp);
+  } else {
+    differentiate_tile<true>(scores, terms, dp);
+  }
+}
+
+}  // namespace fulmen::cpu::FULMEN_ISA

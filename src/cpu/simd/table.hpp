@@ -1,0 +1,27 @@
+// The kernels of the instruction set that the including file has chosen.
+#pragma once
+
+#include "cpu/simd/copy.hpp"
+#include "cpu/simd/product.hpp"
+#include "cpu/simd/softmax.hpp"
+
+namespace fulmen::cpu::FULMEN_ISA {
+
+constexpr Kernels make_table(const char* name) {
+  return {
+      .name = name,
+      .lanes = kLanes,
+      .panel_vectors = kPanelVectors,
+      .load = load,
+      .add = add,
+      .store = store,
+      .transpose = transpose,
+      .multiply = multiply,
+      .dot_rows = dot_rows,
+      .absorb_columns = absorb_columns<>,
+      .absorb_rows = absorb_rows,
+      .differentiate = differentiate,
+  };
+}
+
+}  // namespace fulmen::cpu::FULMEN_ISA

@@ -1,0 +1,143 @@
+#include "cpu/tiles.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace fulmen::cpu {
+
+Tensor::Tensor(const fulmen_layout& layout, const void* data)
+    // One type describes inputs and outputs. Only Kernels::store writes through it.
+    : data(static_cast<std::byte*>(const_cast<void*>(data))),
+      dtype(layout.dtype),
+      dim(static_cast<int32_t>(layout.shape[kDim])),
+      batch_bytes(layout.strides[kBatch] * element_bytes(dtype)),
+      token_bytes(layout.strides[kToken] * element_bytes(dtype)),
+      head_bytes(layout.strides[kHead] * element_bytes(dtype)),
+      stride(layout.strides[kDim]) {}
+
+RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
+    : tensor_(tensor), count_(keys.size()) {
+  const int32_t first = tile.segment.first_key + keys.begin;
+  for (int32_t i = 0; i < count_; ++i) {
+    starts_[i] = tensor.row(tile.segment.batch, first + i, tile.kv_head);
+  }
+}
+
+RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind)
+    : tensor_(tensor), count_(queries.count()) {
+  const int32_t batch = queries.tile().segment.batch;
+  for (int32_t i = 0; i < count_; ++i) {
+    const bool skip = skip_blind && queries.keys_of(i).empty();
+    starts_[i] = skip ? nullptr : tensor.row(batch, queries.token(i), queries.head(i));
+  }
+}
+
+QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile)
+    : tile_(tile) {
+  const Segment& segment = tile.segment;
+  const int32_t group = problem.group();
+  auto query = static_cast<int32_t>(tile.first / group);
+  auto member = static_cast<int32_t>(tile.first % group);
+  for (int32_t row = 0; row < tile.count; ++row) {
+    tokens_[row] = segment.first_query + query;
+    heads_[row] = tile.kv_head * group + member;
+    Span keys = segment.band.keys_of(query);
+    if (problem.has_ranges() && !keys.empty()) {
+      keys = intersect(keys, problem.ranges(arguments).at(segment.batch, tokens_[row]));
+    }
+    set_keys(row, keys);
+    if (++member == group) {
+      member = 0;
+      ++query;
+    }
+  }
+  for (int32_t row = tile.count; row < round_up(tile.count, kLineFloats); ++row) set_keys(row, {});
+}
+
+void QueryTile::set_keys(int32_t row, Span keys) {
+  begin_[row] = keys.empty() ? 0 : keys.begin;
+  end_[row] = keys.empty() ? 0 : keys.end;
+}
+
+Span QueryTile::keys_of_any(Span rows) const {
+  Span hull{std::numeric_limits<int32_t>::max(), 0};
+  for (int32_t row = rows.begin; row < std::min(rows.end, count()); ++row) {
+    if (end_[row] > 0) hull = {std::min(hull.begin, begin_[row]), std::max(hull.end, end_[row])};
+  }
+  return hull.empty() ? Span{} : hull;
+}
+
+Span QueryTile::keys_of_all(Span rows) const {
+  Span common = keys_of(rows.begin);
+  for (int32_t row = rows.begin + 1; row < std::min(rows.end, count()); ++row) {
+    common = intersect(common, keys_of(row));
+  }
+  return common;
+}
+
+Span QueryTile::rows_of_any(Span keys) const {
+  Span rows{0, count()};
+  while (!rows.empty() && intersect(keys_of(rows.begin), keys).empty()) ++rows.begin;
+  while (!rows.empty() && intersect(keys_of(rows.end - 1), keys).empty()) --rows.end;
+  return rows;
+}
+
+float* Arena::floats(int64_t count) {
+  float* start = memory_ != nullptr ? memory_ + used_ : nullptr;
+  used_ += round_up<int64_t>(count, kLineFloats);
+  return start;
+}
+
+Matrix Arena::matrix(int32_t rows, int32_t columns) {
+  // With an odd number of cache lines to a row, a walk down a column uses every set of the cache.
+  const int64_t pitch = int64_t{ceil_div(columns, kLineFloats) | 1} * kLineFloats;
+  return {floats(round_up(rows, kLineFloats) * pitch), pitch};
+}
+
+Panels::Panels(const Kernels& kernels, Arena& arena, int32_t rows, int32_t dim)
+    : kernels_(kernels),
+      dim_(round_up(dim, kernels.lanes)),
+      data_(arena.floats(int64_t{round_up(rows, kernels.lanes)} * dim_)) {}
+
+void Panels::clear(int32_t rows) const {
+  std::fill_n(data_, round_up(rows, kernels_.lanes) * dim_, 0.0F);
+}
+
+void Panels::load(const RowList& rows, Span panel, Matrix staging) const {
+  const Rows part = rows.part(panel.begin, panel.size());
+  kernels_.load(part, staging);
+  cpu::clear(staging, {part.count, panel.size()}, dim_);
+  kernels_.transpose(staging, panel.size(), dim_, (*this)[panel]);
+}
+
+void Panels::unpack(Span panel, Matrix to) const {
+  kernels_.transpose((*this)[panel], dim_, panel.size(), to);
+}
+
+void clear(Matrix matrix, Span rows, int32_t columns) {
+  for (int32_t i = rows.begin; i < rows.end; ++i) std::fill_n(matrix.row(i), columns, 0.0F);
+}
+
+int32_t rows_per_tile(const Problem& problem, int32_t most) {
+  const int32_t group = std::max(problem.group(), 1);
+  const int32_t rows = group <= most ? most / group * group : most;
+  return static_cast<int32_t>(clamp<int64_t>(int64_t{problem.queries} * group, 1, rows));
+}
+
+int32_t tokens_in(const Problem& problem, int32_t rows) {
+  return ceil_div(rows, std::max(problem.group(), 1));
+}
+
+Crew choose_crew(const Problem& problem, int64_t tasks) {
+  // Some tens of microseconds of multiply-adds. Moving an element costs about as much as kMove.
+  constexpr double kWorthAWorker = 1 << 19;
+  constexpr double kMove = 16;
+  const double rows = static_cast<double>(problem.queries) * problem.group();
+  const double work = (rows + kMove) * (problem.keys + kMove) * (problem.qk_dim + problem.v_dim) *
+                      problem.batch * problem.kv_heads * (problem.is_backward() ? 2.5 : 1);
+  const int32_t threads = problem.threads > 0 ? problem.threads : default_threads();
+  const double busy = std::min(static_cast<double>(tasks), work / kWorthAWorker);
+  return {threads, static_cast<int32_t>(clamp<double>(busy, 1, threads))};
+}
+
+}  // namespace fulmen::cpu

@@ -1,0 +1,165 @@
+// What both passes need to find a tile in the caller's tensors and to hold it in scratch.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/kernels.hpp"
+#include "cpu/threads.hpp"
+#include "cpu/work_list.hpp"
+
+namespace fulmen::cpu {
+
+constexpr int32_t kMaxTile = 256;  // Rows or keys.
+constexpr int32_t kLineFloats = 16;
+
+// One of q, k, v, out and their gradients.
+struct Tensor {
+  Tensor(const fulmen_layout& layout, const void* data);
+
+  std::byte* row(int32_t batch, int32_t token, int32_t head) const {
+    return data + batch * batch_bytes + token * token_bytes + head * head_bytes;
+  }
+
+  std::byte* data;
+  int32_t dtype;
+  int32_t dim;
+  int64_t batch_bytes;
+  int64_t token_bytes;
+  int64_t head_bytes;
+  int64_t stride;
+};
+
+class QueryTile;
+
+// Where some rows of a tensor start.
+class RowList {
+ public:
+  // Of k, v or their gradients, for the given keys of the tile's segment.
+  RowList(const Tensor& tensor, const Tile& tile, Span keys);
+  // Of q, out or their gradients. With `skip_blind`, rows that see no key are left null.
+  RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind);
+
+  Rows all() const { return part(0, count_); }
+  // Cut short where the list ends.
+  Rows part(int32_t first, int32_t count) const {
+    return {starts_.data() + first, clamp(count_ - first, 0, count), tensor_.dtype, tensor_.dim,
+            tensor_.stride};
+  }
+
+ private:
+  const Tensor& tensor_;
+  int32_t count_;
+  std::array<std::byte*, kMaxTile> starts_;
+};
+
+// A tile of rows, and the keys that each of them sees.
+class QueryTile {
+ public:
+  QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile);
+
+  const Tile& tile() const { return tile_; }
+  int32_t count() const { return tile_.count; }
+  int32_t token(int32_t row) const { return tokens_[row]; }
+  int32_t head(int32_t row) const { return heads_[row]; }
+  Span keys_of(int32_t row) const { return {begin_[row], end_[row]}; }
+
+  void set_keys(int32_t row, Span keys);
+
+  // The shortest run that holds every key that one of `rows` sees.
+  Span keys_of_any(Span rows) const;
+  Span keys_of_all(Span rows) const;
+  // The shortest run that holds every row that sees one of `keys`.
+  Span rows_of_any(Span keys) const;
+
+  Sight sight(int32_t first_row, int32_t first_key, Span clear) const {
+    return {begin_.data() + first_row, end_.data() + first_row, first_key, clear};
+  }
+
+  // The row's place in a [B, H, Sq] tensor.
+  int64_t statistic(const fulmen_layout& layout, int32_t row) const {
+    return tile_.segment.batch * layout.strides[0] + heads_[row] * layout.strides[1] +
+           tokens_[row] * layout.strides[2];
+  }
+
+ private:
+  Tile tile_;
+  std::array<int32_t, kMaxTile> tokens_;
+  std::array<int32_t, kMaxTile> heads_;
+  // [0, 0) for a row that sees no key, and for the lanes past the last row.
+  std::array<int32_t, kMaxTile> begin_;
+  std::array<int32_t, kMaxTile> end_;
+};
+
+// Numbers the rows of the whole problem so that those of a tile are consecutive.
+inline int64_t first_row_number(const Problem& problem, const Tile& tile) {
+  const int64_t head = int64_t{tile.segment.batch} * problem.kv_heads + tile.kv_head;
+  return (head * problem.queries + tile.segment.first_query) * problem.group() + tile.first;
+}
+
+// Divides a worker's scratch into buffers of whole cache lines. Without memory, it only measures.
+class Arena {
+ public:
+  explicit Arena(float* memory = nullptr) : memory_(memory) {}
+
+  float* floats(int64_t count);
+  Matrix matrix(int32_t rows, int32_t columns);
+  int64_t bytes() const { return used_ * int64_t{sizeof(float)}; }
+
+ private:
+  float* memory_;
+  int64_t used_ = 0;
+};
+
+// Rows of a tensor, transposed so that each lies along one lane. They are cut into the panels that
+// a product takes at once, and each panel is contiguous.
+class Panels {
+ public:
+  Panels(const Kernels& kernels, Arena& arena, int32_t rows, int32_t dim);
+
+  // Calls visit(panel) for each span of rows that is a panel of `rows` rows, padded to whole
+  // vectors.
+  template <class Visit>
+  static void for_each(const Kernels& kernels, int32_t rows, const Visit& visit) {
+    for (int32_t first = 0, remaining = ceil_div(rows, kernels.lanes); remaining > 0;) {
+      const int32_t vectors = next_panel(remaining, kernels.panel_vectors);
+      visit(Span{first, first + vectors * kernels.lanes});
+      first += vectors * kernels.lanes;
+      remaining -= vectors;
+    }
+  }
+
+  Matrix operator[](Span panel) const {
+    return {data_ + int64_t{panel.begin} * dim_, panel.size()};
+  }
+
+  void clear(int32_t rows) const;
+  // `staging` holds one panel's rows on their way.
+  void load(const RowList& rows, Span panel, Matrix staging) const;
+  void unpack(Span panel, Matrix to) const;
+
+ private:
+  const Kernels& kernels_;
+  int32_t dim_;  // Padded to whole vectors.
+  float* data_;
+};
+
+// Sets the first `columns` of these rows to zero.
+void clear(Matrix matrix, Span rows, int32_t columns);
+
+// `most` rows, or as many as hold whole groups of heads, or all that a segment can have.
+int32_t rows_per_tile(const Problem& problem, int32_t most);
+
+// The tokens that a tile of this many rows spans.
+int32_t tokens_in(const Problem& problem, int32_t rows);
+
+// As many workers as have tasks and enough arithmetic to repay their waking.
+Crew choose_crew(const Problem& problem, int64_t tasks);
+
+template <class T>
+T* workspace_at(const fulmen_arguments& arguments, size_t offset) {
+  return reinterpret_cast<T*>(static_cast<std::byte*>(arguments.workspace) + offset);
+}
+
+}  // namespace fulmen::cpu

@@ -1,0 +1,91 @@
+#include "cpu/work_list.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace fulmen::cpu {
+namespace {
+
+// Packed sequences have a gap, which may be empty, before, between and after them.
+int64_t count_segments(const Problem& problem) {
+  return problem.is_packed() ? 2 * int64_t{problem.sequences} + 1 : problem.batch;
+}
+
+Span gap_before(const Packing& packing, int32_t sequence) {
+  return {sequence == 0 ? 0 : packing.tokens_of(sequence - 1).end,
+          sequence == packing.sequences ? packing.tokens : packing.start(sequence)};
+}
+
+}  // namespace
+
+int64_t WorkList::most_tiles(const Problem& problem, Along axis, int32_t tile_size) {
+  const int64_t extent =
+      axis == Along::kRows ? int64_t{problem.queries} * problem.group() : problem.keys;
+  int64_t tiles = ceil_div<int64_t>(extent, tile_size);
+  if (problem.is_packed()) tiles = std::min(extent, tiles + count_segments(problem));
+  const bool overflow =
+      __builtin_mul_overflow(tiles, int64_t{problem.batch} * problem.kv_heads, &tiles);
+  return overflow ? std::numeric_limits<int64_t>::max() : tiles;
+}
+
+int64_t WorkList::table_entries(const Problem& problem) {
+  return problem.is_packed() ? count_segments(problem) + 1 : 0;
+}
+
+WorkList::WorkList(const Problem& problem, const fulmen_arguments& arguments, Along axis,
+                   int32_t tile_size, int64_t* table)
+    : problem_(problem),
+      arguments_(arguments),
+      axis_(axis),
+      tile_size_(tile_size),
+      segments_(count_segments(problem)),
+      table_(table) {
+  if (!problem.is_packed()) {
+    tiles_each_ = problem.kv_heads == 0 ? 0 : ceil_div(extent(segment(0)), tile_size_);
+    return;
+  }
+  table[0] = 0;
+  for (int64_t i = 0; i < segments_; ++i) {
+    table[i + 1] = table[i] + ceil_div(extent(segment(i)), tile_size_);
+  }
+}
+
+Tile WorkList::at(int64_t number) const {
+  const int64_t position = number / problem_.kv_heads;
+  const int64_t index = problem_.is_packed()
+                            ? std::upper_bound(table_, table_ + segments_, position) - table_ - 1
+                            : position / tiles_each_;
+  return at(segment(index), static_cast<int32_t>(number % problem_.kv_heads),
+            position - tiles_before(index));
+}
+
+Tile WorkList::at(const Segment& segment, int32_t kv_head, int64_t index) const {
+  const int64_t first = index * tile_size_;
+  const auto count = static_cast<int32_t>(std::min(tile_size_, extent(segment) - first));
+  return {segment, kv_head, index, first, count};
+}
+
+Segment WorkList::segment(int64_t index) const {
+  if (!problem_.is_packed()) {
+    return {index, static_cast<int32_t>(index), 0, 0,
+            problem_.band.resolve(problem_.queries, problem_.keys)};
+  }
+  const Packing query_packing = problem_.query_packing(arguments_);
+  const Packing key_packing = problem_.key_packing(arguments_);
+  const auto sequence = static_cast<int32_t>(index / 2);
+  if (index % 2 == 0) {
+    const Span queries = gap_before(query_packing, sequence);
+    const Span keys = gap_before(key_packing, sequence);
+    return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}};
+  }
+  const Span queries = query_packing.tokens_of(sequence);
+  const Span keys = key_packing.tokens_of(sequence);
+  return {index, 0, queries.begin, keys.begin, problem_.band.resolve(queries.size(), keys.size())};
+}
+
+int64_t WorkList::extent(const Segment& segment) const {
+  return axis_ == Along::kRows ? int64_t{segment.band.queries} * problem_.group()
+                               : segment.band.keys;
+}
+
+}  // namespace fulmen::cpu
