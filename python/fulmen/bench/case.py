@@ -1,0 +1,78 @@
+"""The inputs of one workload, which every contender shares."""
+
+import functools
+import itertools
+
+import torch
+
+from fulmen.bench.workloads import DTYPES, Workload
+
+
+class Case:
+    """Seeded normal inputs, laid out as (batch, tokens, heads, dim).
+
+    Every workload leaves a query one range of keys: [begin, end), each (batch, queries).
+    """
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload = w = workload
+        self.device = device
+        self.dtype: torch.dtype = getattr(torch, DTYPES[w.dtype])
+        self._generator = torch.Generator(device).manual_seed(0)
+        self.begin, self.end = self._key_ranges()
+
+        self.q = self._normal(w.batch, w.query_length, w.heads[0], w.dim[0])
+        self.k = self._normal(w.batch, w.seq, w.heads[1], w.dim[0])
+        self.v = self.k[..., : w.dim[1]] if w.mla else self._normal(*self.k.shape[:3], w.dim[1])
+        self.bias = self._normal(1, w.heads[0], w.query_length, w.seq) if w.bias else None
+        self.inputs = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
+        for tensor in self.inputs:
+            tensor.requires_grad_(w.is_training)
+
+    @functools.cached_property
+    def sees_a_key(self) -> torch.Tensor:
+        """(batch, queries, 1, 1). Peers differ on the other rows, so those take no part."""
+        return (self.begin < self.end)[:, :, None, None]
+
+    @functools.cached_property
+    def dout(self) -> torch.Tensor:
+        return self._normal(*self.q.shape[:3], self.v.shape[3]) * self.sees_a_key
+
+    @functools.cached_property
+    def doc_offsets(self) -> torch.Tensor:
+        offsets = [0, *itertools.accumulate(self.workload.docs)]
+        return torch.tensor(offsets, dtype=torch.int32, device=self.device)
+
+    @functools.cached_property
+    def forward_flops(self) -> int:
+        visible = int((self.end - self.begin).clamp(min=0).sum())
+        return 2 * sum(self.workload.dim) * self.workload.heads[0] * visible
+
+    def dense_mask(self) -> torch.Tensor:
+        """Boolean (batch or 1, 1, queries, keys), true where the key is seen."""
+        rows = self.workload.batch if self.workload.padded or self.workload.spread else 1
+        keys = torch.arange(self.workload.seq, device=self.device)
+        return (keys >= self.begin[:rows, None, :, None]) & (keys < self.end[:rows, None, :, None])
+
+    def _normal(self, *shape: int) -> torch.Tensor:
+        drawn_as = torch.bfloat16 if self.dtype.itemsize == 1 else self.dtype
+        values = torch.randn(shape, generator=self._generator, device=self.device, dtype=drawn_as)
+        return values.to(self.dtype)
+
+    def _key_ranges(self) -> tuple[torch.Tensor, torch.Tensor]:
+        w = self.workload
+        position = torch.arange(w.seq - w.query_length, w.seq).expand(w.batch, -1)
+        row = torch.arange(w.batch)[:, None]
+
+        begin = torch.zeros_like(position) + row * w.padded
+        end = position + 1 if w.causal or w.padded else torch.full_like(position, w.seq)
+        if w.docs:
+            lengths = torch.tensor(w.docs)
+            doc_end = lengths.cumsum(0).repeat_interleave(lengths)
+            begin = begin + doc_end - lengths.repeat_interleave(lengths)
+            end = end.maximum(begin + w.prefix).minimum(doc_end)
+        if w.window is not None:
+            begin = begin.maximum(position - w.window)
+        if w.spread:
+            end = (end * float(w.spread) ** (-row / max(w.batch - 1, 1))).round().long()
+        return begin.to(self.device), end.to(self.device)

@@ -1,0 +1,188 @@
+"""Takes the contenders through one workload at a time."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from fulmen.bench.case import Case
+from fulmen.bench.check import Reference, WrongResultError
+from fulmen.bench.contenders import Contender, Forward
+from fulmen.bench.meters import CpuMeter, CudaMeter
+from fulmen.bench.results import Cell, Row
+from fulmen.bench.workloads import Workload
+
+Call = Callable[[], object]
+
+BACKWARD_FLOPS = 2.5  # As a multiple of the forward pass's.
+
+
+class DeviceLostError(Exception):
+    """A kernel faulted. CUDA fails every later call of the process, so the run cannot go on."""
+
+
+class Runner:
+    def __init__(
+        self, contenders: Sequence[Contender], device: str, passes: Sequence[str], rounds: int
+    ) -> None:
+        self._contenders = contenders
+        self._device = torch.device(device)
+        self._passes = passes
+        self._rounds = rounds
+        self._meter = CpuMeter() if device == "cpu" else CudaMeter()
+
+    def speed(self, workload: Workload) -> list[Row]:
+        """Checks, then times, each pass. A row that trains records gradients in both."""
+        if workload.group == "decode":
+            table, unit, flops_per_unit = "Decode over a contiguous cache", "µs", None
+        elif self._device.type == "cpu":
+            table, unit, flops_per_unit = "Speed", "GFLOP/s", 1e9
+        else:
+            table, unit, flops_per_unit = "Speed", "TFLOP/s", 1e12
+        passes = [name for name in self._passes if name == "forward" or workload.is_training]
+        rows = [self._row(table, unit, workload, name) for name in passes]
+        if not rows or (case := self._case(workload, rows)) is None:
+            return rows
+        reference = Reference(case, with_gradients="backward" in passes)
+
+        forwards: dict[str, Forward] = {}
+        for row in rows:
+            calls = {}
+            for contender, cell in self._entries(row):
+                with self._attempt(contender, case, cell):
+                    if contender.name not in forwards:
+                        forwards[contender.name] = self._prepare(contender, case, cell)
+                    calls[contender.name] = _checked_call(
+                        contender, case, forwards[contender.name], row, reference
+                    )
+            self._take_turns(row, case, calls, self._meter.round_seconds)
+
+            flops = case.forward_flops * (1 if row.measure == "forward" else BACKWARD_FLOPS)
+            for _, cell in self._entries(row):
+                best = min(cell.round_seconds)
+                cell.value = flops / best / flops_per_unit if flops_per_unit else best * 1e6
+        return rows
+
+    def host_time(self, workload: Workload) -> list[Row]:
+        measures = ("inference", "training")
+        rows = [self._row("Host time of one forward call", "µs", workload, m) for m in measures]
+        if (case := self._case(workload, rows)) is None:
+            return rows
+        for row in rows:
+            for tensor in case.inputs:
+                tensor.requires_grad_(row.measure == "training")
+            calls = {}
+            for contender, cell in self._entries(row):
+                with self._attempt(contender, case, cell):
+                    calls[contender.name] = contender.forward(case, contender.mask(case))
+            self._take_turns(row, case, calls, self._meter.host_seconds)
+            for _, cell in self._entries(row):
+                cell.value = min(cell.round_seconds) * 1e6
+        return rows
+
+    def memory(self, workload: Workload) -> list[Row]:
+        table = "Peak memory beyond inputs and results"
+        rows = [self._row(table, "MiB", workload, name) for name in self._passes]
+        if (case := self._case(workload, rows)) is None:
+            return rows
+        for row in rows:
+            for contender, cell in self._entries(row):
+                with self._attempt(contender, case, cell):
+                    cell.value = self._extra_bytes(contender, case, row.measure) / 2**20
+        return rows
+
+    def _extra_bytes(self, contender: Contender, case: Case, measure: str) -> int:
+        forward = contender.forward(case, contender.mask(case))
+        call = contender.backward(case, forward) if measure == "backward" else lambda: [forward()]
+        call()
+        results, peak = self._meter.peak_bytes(call)
+        return max(0, peak - sum(tensor.nbytes for tensor in results))
+
+    def _row(self, table: str, unit: str, workload: Workload, measure: str) -> Row:
+        cells = {contender.name: Cell() for contender in self._contenders}
+        return Row(table, unit, workload.name, workload.dtype, measure, cells)
+
+    def _case(self, workload: Workload, rows: Sequence[Row]) -> Case | None:
+        try:
+            return Case(workload, self._device)
+        except torch.OutOfMemoryError:
+            for row in rows:
+                for cell in row.cells.values():
+                    cell.reason = "the inputs do not fit in the device's memory"
+            return None
+
+    def _entries(self, row: Row) -> list[tuple[Contender, Cell]]:
+        """The contenders that have not dropped out of the row."""
+        pairs = zip(self._contenders, row.cells.values(), strict=True)
+        return [(contender, cell) for contender, cell in pairs if cell.reason is None]
+
+    def _prepare(self, contender: Contender, case: Case, cell: Cell) -> Forward:
+        mask = contender.mask(case)
+        if mask is not None and case.workload.needs_mask:
+            cell.mask_seconds = self._meter.wall_seconds(functools.partial(contender.mask, case))
+        return contender.forward(case, mask)
+
+    def _take_turns(
+        self,
+        row: Row,
+        case: Case,
+        calls: Mapping[str, Call],
+        time_round: Callable[[Call], float],
+    ) -> None:
+        for _ in range(self._rounds):
+            for contender, cell in self._entries(row):
+                with self._attempt(contender, case, cell):
+                    cell.round_seconds.append(time_round(calls[contender.name]))
+
+    @contextlib.contextmanager
+    def _attempt(self, contender: Contender, case: Case, cell: Cell) -> Iterator[None]:
+        """Runs the body under the contender's settings. A failure becomes the cell's reason."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                with contender.settings(case):
+                    yield
+                    self._meter.synchronize()
+            except Exception as error:
+                cell.wrong = isinstance(error, WrongResultError)
+                cell.reason = _reason(error, [str(warning.message) for warning in caught])
+                try:
+                    self._meter.synchronize()
+                except RuntimeError:
+                    where = f"{contender.name} on {case.workload.name}"
+                    raise DeviceLostError(f"{where}: {cell.reason}") from error
+
+
+def _checked_call(
+    contender: Contender, case: Case, forward: Forward, row: Row, reference: Reference
+) -> Call:
+    cell = row.cells[contender.name]
+    if row.measure == "forward":
+        _poison_free_memory(case)
+        out = forward()
+        cell.error = reference.check_output(out.transpose(1, 2) if contender.heads_first else out)
+        return forward
+    backward = contender.backward(case, forward)
+    _poison_free_memory(case)
+    cell.error = reference.check_gradients(backward())
+    return backward
+
+
+def _poison_free_memory(case: Case) -> None:
+    """Keeps a tile that is never written from passing with the last contender's values."""
+    if case.workload.is_training:
+        blocks = [torch.full_like(tensor, torch.nan) for tensor in (*case.inputs, case.dout)]
+        del blocks
+
+
+def _reason(error: Exception, warned: Sequence[str]) -> str:
+    lines = str(error).strip().splitlines()
+    reason = lines[0] if lines else type(error).__name__
+    if reason.startswith(("No available kernel", "No viable backend")):
+        # SDPA gives its grounds as warnings, among others about back ends that are switched off.
+        noise = ("not used because", "runtime disabled")
+        grounds = [text for text in warned if not any(part in text for part in noise)]
+        reason = grounds[0].split(" (Triggered")[0] if grounds else reason
+    return f"WRONG RESULT: {reason}" if isinstance(error, WrongResultError) else reason

@@ -1,0 +1,39 @@
+"""The `fulmen` command."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from fulmen import _core
+from fulmen.bench import command as bench
+
+
+def _info(_: argparse.Namespace) -> int:
+    print(_core.system_report().rstrip())
+    print(f"python: {platform.python_version()}")
+    for package in ("numpy", "torch", "transformers"):
+        try:
+            print(f"{package}: {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            print(f"{package}: not installed")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command with these arguments, or the process's, and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="fulmen", description="Exact fused attention.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    commands.add_parser("info", help="show what Fulmen finds on this machine").set_defaults(
+        run=_info
+    )
+    bench.add_arguments(commands.add_parser("bench", help="time Fulmen beside its peers"))
+
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("fulmen: interrupted", file=sys.stderr)
+        return 130
+    return status

@@ -1,0 +1,220 @@
+"""The benchmark's arithmetic, checks and output. No test here depends on a time."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fulmen import cli
+from fulmen.bench import command, workloads
+from fulmen.bench.case import Case
+from fulmen.bench.contenders import Contender, Fulmen, peers
+from fulmen.bench.results import Cell, Row
+from fulmen.bench.runner import Runner
+from fulmen.bench.workloads import Workload
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def small(group="cpu", dtype="fp32", **fields):
+    sizes = {"batch": 2, "seq": 150, "heads": (4, 2), "dim": (64, 64)}
+    return Workload("small", group, dtype=dtype, **{**sizes, **fields})
+
+
+def rule(w, b, i, j):
+    """Whether query i sees key j, read off the comments of workloads.toml."""
+    starts = [sum(w.docs[:n]) for n in range(len(w.docs))] or [0]
+    start_i, start_j = (max(start for start in starts if start <= x) for x in (i, j))
+    in_order = j <= i or not (w.causal or w.padded) or j < start_j + w.prefix
+    in_window = w.window is None or i - j <= w.window
+    return start_i == start_j and in_order and in_window and j >= b * w.padded
+
+
+MASKS = [
+    {},
+    {"causal": True},
+    {"causal": True, "window": 7},
+    {"causal": True, "docs": (40, 3, 107), "batch": 1},
+    {"causal": True, "docs": (40, 3, 107), "prefix": 9, "batch": 1},
+    {"padded": 70},
+]
+
+
+@pytest.mark.parametrize("fields", MASKS, ids=str)
+def test_masks_and_flops_follow_the_workload_file(fields):
+    w = small(**fields)
+    case = Case(w, torch.device("cpu"))
+
+    span = range(w.seq)
+    seen = torch.tensor([[[rule(w, b, i, j) for j in span] for i in span] for b in range(w.batch)])
+    assert torch.equal(case.dense_mask()[:, 0].expand_as(seen), seen)
+    assert case.forward_flops == 2 * 128 * 4 * seen.sum()
+
+
+def test_ragged_lengths_fall_geometrically():
+    case = Case(small("decode", batch=3, seq=64, spread=16), torch.device("cpu"))
+
+    assert case.end.tolist() == [[64], [16], [4]]
+
+
+def test_documents_fill_their_rows():
+    assert all(sum(w.docs) == w.seq for w in workloads.load() if w.docs)
+
+
+def test_rows_are_chosen_by_glob_or_group():
+    assert len(workloads.select(["dense-*", "causal-*", "*-8k"], "cuda", None)) == 13
+    assert len(workloads.select(["decode"], "cuda", None)) == 6
+    assert [w.dtype for w in workloads.select(["gpt2-1k"], "cpu", None)] == ["fp32", "bf16"]
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("fields", [*MASKS[:-1], {"queries": 1}], ids=str)
+def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
+    runner = Runner([Fulmen(), *peers("cpu")], "cpu", ["forward", "backward"], 2)
+
+    rows = runner.speed(small(dtype=dtype, **fields))
+
+    assert len(rows) == (1 if "queries" in fields else 2)
+    for cell in (cell for row in rows for cell in row.cells.values()):
+        assert cell.reason is None
+        assert len(cell.round_seconds) == 2
+
+
+@pytest.mark.parametrize("fields", [{"padded": 70}, {"bias": True}, {"dropout": 0.1}], ids=str)
+def test_the_check_knows_padding_bias_and_dropout(fields):
+    rows = Runner(peers("cpu"), "cpu", ["forward", "backward"], 1).speed(small(**fields))
+
+    assert [row.cells["sdpa"].reason for row in rows] == [None, None]
+
+
+@needs_cuda
+def test_device_time_is_measured_cuda():
+    runner = Runner([Fulmen(), peers("cuda")[1]], "cuda", ["forward", "backward"], 1)
+
+    rows = runner.speed(small("train", "bf16", causal=True))
+
+    assert [cell.reason for row in rows for cell in row.cells.values()] == [None] * 4
+
+
+class SpoilsOneKey(Fulmen):
+    name = "spoiled"
+
+    def backward(self, case, forward):
+        dq, dk, dv = super().backward(case, forward)()
+        dk[-1, 100, -1] = 0
+        return lambda: (dq, dk, dv)
+
+
+class IgnoresTheMask(Fulmen):
+    def mask(self, case):
+        return None
+
+
+class Refuses(Contender):
+    name = "picky"
+
+    def forward(self, case, mask):
+        raise ValueError("no head dim of 64\nand more")
+
+
+def test_a_wrong_gradient_gets_no_figure():
+    runner = Runner([SpoilsOneKey()], "cpu", ["forward", "backward"], 1)
+
+    forward, backward = (row.cells["spoiled"] for row in runner.speed(small(dtype="bf16")))
+
+    assert forward.value is not None
+    assert (backward.value, backward.wrong) == (None, True)
+    assert "dk is off" in backward.reason
+
+
+def test_lead_is_above_one_when_fulmen_is_better():
+    cells = {"fulmen": Cell(2.0), "a": Cell(4.0), "b": Cell(8.0), "c": Cell(reason="refused")}
+
+    assert Row("", "TFLOP/s", "", "", "", cells).lead == 0.25
+    assert Row("", "µs", "", "", "", cells).lead == 2
+
+
+@pytest.fixture
+def small_workloads(monkeypatch):
+    monkeypatch.setattr(workloads, "load", lambda: [small(causal=True, window=7)])
+
+
+@pytest.mark.usefixtures("small_workloads")
+def test_a_run_gives_a_table_json_and_a_plot(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.png")]
+    options = ["--device=cpu", "--dtype=fp32", "--rounds=1", "--parts=speed,host"]
+
+    status = command.main([*options, *files], [Refuses()])
+
+    table = capsys.readouterr().out
+    rows = json.loads((tmp_path / "run.json").read_text())["rows"]
+    assert status == 0
+    assert [row["measure"] for row in rows] == ["forward", "backward", "inference", "training"]
+    flops = Case(workloads.load()[0], torch.device("cpu")).forward_flops
+    cell = rows[1]["cells"]["fulmen"]
+    assert cell["value"] == pytest.approx(2.5 * flops / cell["round_seconds"][0] / 1e9)
+    assert f"{cell['value']:.1f}" in table
+    assert "- [1]" in table
+    assert "[1] picky: no head dim of 64\n" in table
+    assert "Building the mask" in table
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("small_workloads")
+def test_a_wrong_result_from_fulmen_fails_the_run(monkeypatch, capsys):
+    monkeypatch.setattr("fulmen.bench.contenders.Fulmen", IgnoresTheMask)
+
+    assert cli.main(["bench", "--device=cpu", "--peers=none"]) == 1
+    assert "WRONG RESULT: out is off" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_memory_counts_temporaries_and_not_results(device):
+    class Wasteful(Contender):
+        name = "wasteful"
+
+        def forward(self, case, mask):
+            return lambda: case.q + torch.ones(64 << 18, device=device)[0]
+
+    (row,) = Runner([Wasteful()], device, ["forward"], 1).memory(small(seq=16384))
+
+    assert row.cells["wasteful"].value == pytest.approx(64, abs=4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["llama-8k"], "no cpu workload matches 'llama-8k'. There are: bert-512"),
+        (["--peers=cudnn"], "'cudnn' is not one of none, sdpa"),
+        (["--rounds=0"], "--rounds must be at least 1, not 0"),
+        (["--json=no/such/folder.json"], "--json: cannot write"),
+        (["--plot=run.txt"], "--plot takes a .png"),
+        (["bert-512", "--parts=host"], "--parts leaves out"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(arguments, message, capsys):
+    assert cli.main(["bench", "--device=cpu", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_package_is_named(monkeypatch, capsys):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n: None if n == "tqdm" else find_spec(n)
+    )
+
+    assert cli.main(["bench"]) == 2
+    assert "pip install tqdm" in capsys.readouterr().err
+
+
+def test_info_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; import fulmen.__main__"
+
+    done = subprocess.run([sys.executable, "-c", code, "info"], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert "cpu" in done.stdout
+    assert f"python: {sys.version.split()[0]}" in done.stdout
