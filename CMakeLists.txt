@@ -55,6 +55,13 @@ set_target_properties(fulmen PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}
   LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
+# A wheel holds only the extension.
+if(SKBUILD)
+  set_target_properties(fulmen PROPERTIES EXCLUDE_FROM_ALL ON)
+else()
+  include(cmake/install.cmake)
+endif()
+
 if(FULMEN_PYTHON)
   add_subdirectory(python)
 endif()

@@ -1,5 +1,5 @@
 // The parts of the CUDA driver's and NVRTC's interfaces that we use, so that the build needs no
-// toolkit. tests/cpp/cuda_api_test.cpp checks every line against the toolkit's headers.
+// toolkit. tests/cpp/gpu/cuda_api_test.cpp checks every line against the toolkit's headers.
 #pragma once
 
 #include <cstddef>

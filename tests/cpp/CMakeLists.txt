@@ -2,3 +2,47 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(cpu)
+
+# The rest runs only on the machine that builds it.
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+add_compile_options(-Wall -Wextra)
+add_subdirectory(stand_in)
+
+function(fulmen_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE .)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  # Optimising the tests' own code would only slow the build.
+  target_compile_options(${name} PRIVATE -O0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endfunction()
+
+fulmen_add_test(api_test
+  SOURCES api/abi_test.cpp api/arguments_test.cpp api/problem_test.cpp
+  LIBRARIES fulmen)
+
+add_test(NAME Install.AProgramLinksTheInstalledLibrary
+  COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/api/install_test.sh"
+          "${CMAKE_COMMAND}" "${PROJECT_BINARY_DIR}" "${PROJECT_SOURCE_DIR}")
+
+fulmen_add_test(compiler_test
+  SOURCES gpu/cache_test.cpp gpu/cuda_api_test.cpp gpu/kernels_test.cpp
+  LIBRARIES fulmen_objects)
+find_path(FULMEN_CUDA_HEADERS cuda.h
+  PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include
+  DOC "The folder of cuda.h and nvrtc.h, which only a test reads")
+if(FULMEN_CUDA_HEADERS)
+  target_include_directories(compiler_test SYSTEM PRIVATE ${FULMEN_CUDA_HEADERS})
+endif()
+
+fulmen_add_test(runtime_test SOURCES gpu/runtime_test.cpp LIBRARIES fulmen_objects stand_in_driver)
+
+fulmen_add_test(loading_test SOURCES gpu/loading_test.cpp LIBRARIES fulmen_objects)
+target_compile_definitions(loading_test PRIVATE
+  STAND_IN_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/stand_in")
+target_link_options(loading_test PRIVATE LINKER:--wrap=dlopen)
+add_dependencies(loading_test stand_in_driver stand_in_nvrtc_12 stand_in_nvrtc_13)

@@ -1,0 +1,328 @@
+#include "stand_in/driver.hpp"
+
+#include <elf.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <list>
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace fulmen::gpu::cu {
+namespace {
+
+using stand_in::Graph;
+using stand_in::kNoContext;
+using stand_in::Stream;
+using stand_in::UserObject;
+
+constexpr Result kInvalidValue = 1;
+constexpr Result kInvalidImage = 200;
+constexpr Result kInvalidContext = 201;
+constexpr Result kInvalidHandle = 400;
+constexpr Result kNotFound = 500;
+constexpr Result kCaptureUnsupported = 900;
+constexpr Enum kCaptureInvalidated = 2;
+
+struct Function {
+  int device = kNoContext;
+  bool loaded = false;
+  int shared_bytes = 48 * 1024;
+};
+
+struct Module {
+  int device;
+  std::string image;
+  std::map<std::string, Function> functions;
+};
+
+// Takes effect only when its stream is synchronised.
+struct Fill {
+  Handle stream;
+  uint32_t* words;
+  size_t count;
+  unsigned value;
+};
+
+std::mutex mutex;
+stand_in::State state;
+std::array<int, 2> contexts{0, 1};  // A context handle points to its device's ordinal.
+std::list<Module> modules;
+std::list<std::vector<uint32_t>> memory;
+std::vector<Fill> pending_fills;
+thread_local std::vector<Handle> context_stack;
+thread_local Enum capture_mode = 0;
+
+int current_device() {
+  return context_stack.empty() ? kNoContext : *static_cast<int*>(context_stack.back());
+}
+
+// Null for the default streams.
+Stream* stream_of(Handle handle) {
+  const bool is_default = reinterpret_cast<uintptr_t>(handle) <= kPerThreadStream;
+  return is_default ? nullptr : static_cast<Stream*>(handle);
+}
+
+Result spoil(Graph& graph) {
+  graph.invalidated = true;
+  return kCaptureUnsupported;
+}
+
+// For the calls that may allocate or synchronise.
+Result check_unsafe_call() {
+  if (current_device() == kNoContext) return kInvalidContext;
+  const bool banned = state.global_capture != nullptr && capture_mode != kCaptureModeRelaxed;
+  return banned ? spoil(*state.global_capture) : kSuccess;
+}
+
+}  // namespace
+
+extern "C" {
+
+Result cuInit(unsigned /*flags*/) {
+  state.initialised = state.init_result == kSuccess;
+  return state.init_result;
+}
+
+Result cuDriverGetVersion(int* version) {
+  *version = state.version;
+  return kSuccess;
+}
+
+Result cuGetErrorName(Result error, const char** name) {
+  thread_local std::string text;
+  text = "STAND_IN_ERROR_" + std::to_string(error);
+  *name = text.c_str();
+  return kSuccess;
+}
+
+Result cuGetErrorString(Result /*error*/, const char** text) {
+  *text = "refused";
+  return kSuccess;
+}
+
+Result cuDeviceGetCount(int* count) {
+  *count = contexts.size();
+  return state.initialised ? kSuccess : kNotInitialized;
+}
+
+Result cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return kSuccess;
+}
+
+Result cuDeviceGetName(char* name, int capacity, int device) {
+  std::snprintf(name, capacity, "Stand-in %d", device);
+  return kSuccess;
+}
+
+Result cuDeviceGetAttribute(int* value, Enum attribute, int device) {
+  const std::map<Enum, int> values{{kDeviceMajor, 9},
+                                   {kDeviceMinor, 0},
+                                   {kDeviceMultiprocessors, device == 0 ? 132 : 114},
+                                   {kDeviceSharedBytesOptIn, stand_in::kSharedBytes}};
+  if (!values.contains(attribute)) return kInvalidValue;
+  *value = values.at(attribute);
+  return kSuccess;
+}
+
+Result cuDevicePrimaryCtxRetain(Handle* context, int device) {
+  *context = &contexts.at(device);
+  return kSuccess;
+}
+
+Result cuCtxGetCurrent(Handle* context) {
+  *context = context_stack.empty() ? nullptr : context_stack.back();
+  return kSuccess;
+}
+
+Result cuCtxPushCurrent_v2(Handle context) {
+  context_stack.push_back(context);
+  return kSuccess;
+}
+
+Result cuCtxPopCurrent_v2(Handle* context) {
+  if (context_stack.empty()) return kInvalidContext;
+  *context = context_stack.back();
+  context_stack.pop_back();
+  return kSuccess;
+}
+
+Result cuModuleLoadData(Handle* loaded, const void* image) {
+  const std::lock_guard lock(mutex);
+  if (const Result result = check_unsafe_call()) return result;
+  Elf64_Ehdr header;
+  std::memcpy(&header, image, sizeof(header));
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return kInvalidImage;
+  ++state.modules_loaded;
+  // The names of the sections lie before their headers.
+  modules.push_back({current_device(), {static_cast<const char*>(image), header.e_shoff}, {}});
+  *loaded = &modules.back();
+  return kSuccess;
+}
+
+Result cuModuleGetFunction(Handle* function, Handle loaded, const char* name) {
+  const std::lock_guard lock(mutex);
+  Module& owner = *static_cast<Module*>(loaded);
+  if (owner.image.find(std::string(".text.") + name + '\0') == std::string::npos) return kNotFound;
+  owner.functions[name].device = owner.device;
+  *function = &owner.functions[name];
+  return kSuccess;
+}
+
+Result cuFuncLoad(Handle function) {
+  const std::lock_guard lock(mutex);
+  static_cast<Function*>(function)->loaded = true;
+  return check_unsafe_call();
+}
+
+Result cuFuncSetAttribute(Handle function, Enum attribute, int value) {
+  const std::lock_guard lock(mutex);
+  if (attribute != kFunctionDynamicSharedBytes || value > stand_in::kSharedBytes) {
+    return kInvalidValue;
+  }
+  static_cast<Function*>(function)->shared_bytes = value;
+  return kSuccess;
+}
+
+Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** parameters,
+                        void** /*extra*/) {
+  const std::lock_guard lock(mutex);
+  Function& kernel = *static_cast<Function*>(function);
+  const Stream* stream = stream_of(config->stream);
+  const int device = current_device();
+  if (device == kNoContext) return kInvalidContext;
+  if (kernel.device != device || (stream != nullptr && stream->device != device)) {
+    return kInvalidHandle;
+  }
+  if (config->grid[0] - 1 >= INT32_MAX || config->block[0] - 1 >= 1024 ||
+      static_cast<int>(config->shared_bytes) > kernel.shared_bytes) {
+    return kInvalidValue;
+  }
+  if (!kernel.loaded) ++state.synchronisations;  // Lazy loading.
+  kernel.loaded = true;
+
+  const bool early = config->attribute_count == 1 &&
+                     config->attributes->id == kLaunchProgrammaticSerialization &&
+                     config->attributes->value[0] == 1;
+  uint32_t first_word = 0;
+  std::memcpy(&first_word, parameters[0], sizeof(first_word));
+  state.launches.push_back({device, config->stream, function, config->grid[0], config->block[0],
+                            config->shared_bytes, early, first_word});
+  return kSuccess;
+}
+
+Result cuTensorMapEncodeTiled(TensorMap* map, Enum dtype, uint32_t rank, void* data,
+                              const uint64_t* extents, const uint64_t* stride_bytes,
+                              const uint32_t* box, const uint32_t* steps, Enum interleave,
+                              Enum swizzle, Enum promotion, Enum fill) {
+  if (current_device() == kNoContext) return kInvalidContext;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  bool valid = reinterpret_cast<uintptr_t>(map) % 64 == 0 && address % 16 == 0 && rank >= 1 &&
+               rank <= 5 && dtype == kTensorMapUint16 && interleave == kTensorMapNoInterleave &&
+               swizzle == kTensorMapSwizzle128 && promotion == kTensorMapPromote128 &&
+               fill == kTensorMapFillZero && box[0] % 8 == 0 && box[0] <= 64;
+  for (uint32_t axis = 0; valid && axis < rank; ++axis) {
+    const uint64_t stride = axis == 0 ? 0 : stride_bytes[axis - 1];
+    valid = extents[axis] - 1 < uint64_t{1} << 32 && box[axis] - 1 < 256 && steps[axis] == 1 &&
+            stride % 16 == 0 && stride < uint64_t{1} << 40;
+  }
+  *map = {{address, rank}};
+  return valid ? kSuccess : kInvalidValue;
+}
+
+Result cuMemAlloc_v2(uint64_t* address, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  if (const Result result = check_unsafe_call()) return result;
+  if (state.out_of_memory) return kOutOfMemory;
+  ++state.allocations;
+  *address = reinterpret_cast<uintptr_t>(memory.emplace_back(bytes / 4, 0xffffffff).data());
+  return kSuccess;
+}
+
+Result cuMemsetD32Async(uint64_t address, unsigned value, size_t words, Handle stream) {
+  const std::lock_guard lock(mutex);
+  pending_fills.push_back({stream, reinterpret_cast<uint32_t*>(address), words, value});
+  return kSuccess;
+}
+
+Result cuStreamCreate(Handle* stream, unsigned flags) {
+  // A blocking stream would wait for the caller's work on the legacy stream.
+  if (flags != kStreamNonBlocking) return kInvalidValue;
+  *stream = new Stream{.device = current_device()};
+  return kSuccess;
+}
+
+Result cuStreamDestroy_v2(Handle stream) {
+  delete stream_of(stream);
+  return kSuccess;
+}
+
+Result cuStreamSynchronize(Handle stream) {
+  const std::lock_guard lock(mutex);
+  if (const Result result = check_unsafe_call()) return result;
+  const Stream* own = stream_of(stream);
+  if (own != nullptr && own->capturing != nullptr) return spoil(*own->capturing);
+  ++state.synchronisations;
+  std::erase_if(pending_fills, [&](const Fill& fill) {
+    if (fill.stream == stream) std::fill_n(fill.words, fill.count, fill.value);
+    return fill.stream == stream;
+  });
+  return kSuccess;
+}
+
+Result cuStreamGetId(Handle stream, uint64_t* id) {
+  const Stream* own = stream_of(stream);
+  if (own != nullptr && own->capturing != nullptr) return spoil(*own->capturing);
+  *id = own == nullptr ? 0 : own->id;
+  return kSuccess;
+}
+
+Result cuStreamGetCaptureInfo_v2(Handle stream, Enum* status, uint64_t* id, Handle* graph,
+                                 const Handle** /*dependencies*/, size_t* /*dependency_count*/) {
+  const Stream* own = stream_of(stream);
+  *status = kCaptureNone;
+  if (own == nullptr || own->capturing == nullptr) return kSuccess;
+  *status = own->capturing->invalidated ? kCaptureInvalidated : kCaptureActive;
+  *id = own->capturing->capture_id;
+  *graph = own->capturing;
+  return kSuccess;
+}
+
+Result cuThreadExchangeStreamCaptureMode(Enum* mode) {
+  std::swap(*mode, capture_mode);
+  return kSuccess;
+}
+
+Result cuUserObjectCreate(Handle* object, void* data, void (*destroy)(void*), unsigned references,
+                          unsigned flags) {
+  if (references != 1 || flags != kUserObjectNoDestructorSync) return kInvalidValue;
+  *object = new UserObject{data, destroy};
+  return kSuccess;
+}
+
+Result cuUserObjectRelease(Handle object, unsigned /*references*/) {
+  const auto* own = static_cast<UserObject*>(object);
+  own->destroy(own->data);
+  delete own;
+  return kSuccess;
+}
+
+Result cuGraphRetainUserObject(Handle graph, Handle object, unsigned references, unsigned flags) {
+  if (references != 1 || flags != kGraphUserObjectMove) return kInvalidValue;
+  const std::lock_guard lock(mutex);
+  const auto* own = static_cast<UserObject*>(object);
+  static_cast<Graph*>(graph)->objects.push_back(*own);
+  delete own;
+  return kSuccess;
+}
+
+}  // extern "C"
+}  // namespace fulmen::gpu::cu
+
+stand_in::State* stand_in_state() { return &fulmen::gpu::cu::state; }
+
+int stand_in_current_device() { return fulmen::gpu::cu::current_device(); }
