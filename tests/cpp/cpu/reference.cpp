@@ -1,0 +1,280 @@
+#include "reference.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <type_traits>
+
+namespace fulmen::cpu_test {
+namespace {
+
+struct Sequence {
+  int first_query;
+  int queries;
+  int first_key;
+  int keys;
+};
+
+std::optional<Sequence> sequence_of(const Case& c, int token) {
+  if (c.q_offsets.empty()) return Sequence{0, c.queries, 0, c.keys};
+  for (size_t n = 0; n + 1 < c.q_offsets.size(); ++n) {
+    const int queries = c.q_lengths.empty() ? c.q_offsets[n + 1] - c.q_offsets[n] : c.q_lengths[n];
+    const int keys = c.k_lengths.empty() ? c.k_offsets[n + 1] - c.k_offsets[n] : c.k_lengths[n];
+    if (c.q_offsets[n] <= token && token < c.q_offsets[n] + queries) {
+      return Sequence{c.q_offsets[n], queries, c.k_offsets[n], keys};
+    }
+  }
+  return std::nullopt;
+}
+
+// The tokens of k that a token of q sees.
+std::vector<int> visible_keys(const Case& c, int batch, int token) {
+  std::vector<int> seen;
+  const std::optional<Sequence> sequence = sequence_of(c, token);
+  if (!sequence) return seen;
+  const int64_t i = token - sequence->first_query;
+  const auto position = [&](fulmen_bound bound) {
+    return bound.anchor == FULMEN_TOP_LEFT ? i : i + sequence->keys - sequence->queries;
+  };
+  const size_t range = (c.ranges_by_batch ? batch : 0) * (c.ranges_by_query ? c.queries : 1) +
+                       (c.ranges_by_query ? token : 0);
+  for (int j = 0; j < sequence->keys; ++j) {
+    if (c.left.anchor != FULMEN_UNBOUNDED && j < position(c.left) - c.left.distance) continue;
+    if (c.right.anchor != FULMEN_UNBOUNDED && j > position(c.right) + c.right.distance) continue;
+    if (!c.ranges.empty() && (j < c.ranges[2 * range] || j >= c.ranges[2 * range + 1])) continue;
+    seen.push_back(sequence->first_key + j);
+  }
+  return seen;
+}
+
+// Where one query's row starts in each tensor, in rows.
+struct Row {
+  size_t query;
+  size_t statistic;
+  std::vector<size_t> keys;
+};
+
+void for_each_row(const Case& c, const std::function<void(const Row&)>& visit) {
+  for (int batch = 0; batch < c.batch; ++batch) {
+    const size_t b = batch;
+    for (int token = 0; token < c.queries; ++token) {
+      const std::vector<int> seen = visible_keys(c, batch, token);
+      for (int head = 0; head < c.heads; ++head) {
+        Row row{(b * c.queries + token) * c.heads + head, (b * c.heads + head) * c.queries + token};
+        for (const int key : seen) {
+          row.keys.push_back((b * c.keys + key) * c.kv_heads + head / (c.heads / c.kv_heads));
+        }
+        visit(row);
+      }
+    }
+  }
+}
+
+// A tensor of sums, and the sums of their terms' sizes.
+template <class Real>
+struct Sums {
+  explicit Sums(size_t count, Real start = 0) : value(count, start), size(count) {}
+
+  void add(size_t row, int dim, Real weight, Real weight_size, const Real* x) {
+    for (int d = 0; d < dim; ++d) {
+      value[row * dim + d] += weight * x[d];
+      size[row * dim + d] += weight_size * std::abs(x[d]);
+    }
+  }
+
+  std::vector<Real> value;
+  std::vector<Real> size;
+};
+
+// In double it is the reference. In float it is plain attention in the input type: each step sums
+// in fp32 and rounds its result to that type.
+template <class Real>
+class Formula {
+  using Vector = std::vector<Real>;
+
+  const Case& c_;
+  Real scale_;
+  Vector q_, k_, v_, dout_, dlse_;
+
+ public:
+  Sums<Real> out, lse, row_max, row_sum, dq, dk, dv;
+
+  explicit Formula(const Attention& a)
+      : c_(a.c),
+        scale_(a.c.scale.value_or(static_cast<float>(1 / std::sqrt(a.c.qk_dim)))),
+        q_(read(a.q)),
+        k_(read(a.k)),
+        v_(read(a.v)),
+        dout_(read(a.dout)),
+        dlse_(read(a.dlse)),
+        out(dout_.size()),
+        lse(dlse_.size(), -kInfinity),
+        row_max(dlse_.size(), -kInfinity),
+        row_sum(dlse_.size()),
+        dq(q_.size()),
+        dk(k_.size()),
+        dv(v_.size()) {
+    for_each_row(c_, [&](const Row& row) {
+      if (!row.keys.empty()) backward(row, forward(row));
+    });
+    for (Sums<Real>* result : {&out, &dq, &dk, &dv}) {
+      for (Real& x : result->value) x = narrow(x);
+    }
+  }
+
+ private:
+  static Vector read(const Array& array) {
+    const Values values = array.values();
+    return {values.begin(), values.end()};
+  }
+
+  static Real dot(const Real* a, const Real* b, int dim) {
+    return std::inner_product(a, a + dim, b, Real{0});
+  }
+
+  // The size of a dot product's terms. In a 16-bit type only its factors are rounded, each on its
+  // own, so the tighter root of the sum of squares serves.
+  Real spread(const Real* a, const Real* b, int dim) const {
+    double sizes = 0;
+    double squares = 0;
+    for (int d = 0; d < dim; ++d) {
+      const double term = double{a[d]} * b[d];
+      sizes += std::abs(term);
+      squares += term * term;
+    }
+    return static_cast<Real>(c_.dtype == FULMEN_FLOAT32 ? sizes : std::sqrt(squares));
+  }
+
+  // Scores that overflow the input type stay in fp32, or the plain version would excuse anything.
+  Real narrow(Real x) const {
+    if (std::is_same_v<Real, double>) return x;
+    const auto rounded = static_cast<Real>(round_to(c_.dtype, x));
+    return std::isinf(rounded) ? x : rounded;
+  }
+
+  Vector forward(const Row& row) {
+    const Real* q = &q_[row.query * c_.qk_dim];
+    Vector p;
+    Real max = -kInfinity;
+    Real size = 0;
+    for (const size_t key : row.keys) {
+      const Real s = scale_ * dot(q, &k_[key * c_.qk_dim], c_.qk_dim);
+      p.push_back(s);
+      if (s > max) {
+        size = std::abs(s) + std::abs(scale_) * spread(q, &k_[key * c_.qk_dim], c_.qk_dim);
+      }
+      if (s > max || std::isnan(s)) max = s;
+    }
+    Real sum = 0;
+    for (const Real s : p) sum += std::exp(s - max);
+    row_max.value[row.statistic] = max;
+    row_max.size[row.statistic] = size;
+    row_sum.value[row.statistic] = row_sum.size[row.statistic] = sum;
+    lse.value[row.statistic] = max + std::log(sum);
+    lse.size[row.statistic] = size + std::log(sum);
+
+    sum = 0;
+    for (Real& s : p) sum += s = std::exp(narrow(s) - narrow(max));
+    for (size_t j = 0; j < p.size(); ++j) {
+      p[j] = narrow(p[j] / sum);
+      out.add(row.query, c_.v_dim, p[j], p[j], &v_[row.keys[j] * c_.v_dim]);
+    }
+    return p;
+  }
+
+  void backward(const Row& row, const Vector& p) {
+    const Real* dout = &dout_[row.query * c_.v_dim];
+    const Real dlse = c_.has_dlse ? dlse_[row.statistic] : 0;
+    Vector dp;
+    for (const size_t key : row.keys)
+      dp.push_back(narrow(dot(dout, &v_[key * c_.v_dim], c_.v_dim)));
+    const Real mean = dot(p.data(), dp.data(), static_cast<int>(p.size()));
+    const Real shared_size =
+        std::abs(dlse) + std::abs(mean) + spread(dout, &out.value[row.query * c_.v_dim], c_.v_dim);
+    for (size_t j = 0; j < p.size(); ++j) {
+      const size_t key = row.keys[j];
+      const Real ds = scale_ * narrow(p[j] * (dp[j] - mean + dlse));
+      const Real ds_size = std::abs(scale_) * p[j] * (std::abs(dp[j]) + shared_size);
+      dv.add(key, c_.v_dim, p[j], p[j], dout);
+      dq.add(row.query, c_.qk_dim, ds, ds_size, &k_[key * c_.qk_dim]);
+      dk.add(key, c_.qk_dim, ds, ds_size, &q_[row.query * c_.qk_dim]);
+    }
+  }
+};
+
+testing::AssertionResult compare(const char* name, const Array& array, const Sums<double>& exact,
+                                 const Sums<float>& plain) {
+  constexpr double kRoundings = 3;
+  const auto dtype = static_cast<fulmen_dtype>(array.layout().dtype);
+  const Values got = array.values();
+  double error = 0;
+  double plain_error = 0;
+  double size = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    const double want = exact.value[i];
+    const bool must_be_exact = !std::isfinite(want) || exact.size[i] == 0;
+    if (must_be_exact || !std::isfinite(got[i])) {
+      if (got[i] == want || (std::isnan(got[i]) && std::isnan(want))) continue;
+      return testing::AssertionFailure()
+             << name << "[" << i << "] is " << got[i] << ", not " << want;
+    }
+    error = std::max(error, std::abs(got[i] - want));
+    plain_error = std::max(plain_error, std::abs(plain.value[i] - want));
+    size = std::max(size, exact.size[i]);
+  }
+  const double floor = kRoundings * unit_roundoff(dtype) * size + smallest(dtype);
+  if (error > 2 * plain_error + floor) {
+    return testing::AssertionFailure() << name << " is off by " << error << ", plain attention by "
+                                       << plain_error << ", and the floor is " << floor;
+  }
+  if (!array.padding_is_untouched()) {
+    return testing::AssertionFailure() << "the padding of " << name << " was written";
+  }
+  return testing::AssertionSuccess();
+}
+
+void poison_rows(Array& array, const std::vector<bool>& used) {
+  Values values = array.values();
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!used[i / array.shape()[3]]) values[i] = kNaN;
+  }
+  array.assign(values);
+}
+
+}  // namespace
+
+void poison_unused_rows(Attention& attention) {
+  const Case& c = attention.c;
+  const size_t batch = c.batch;
+  std::vector<bool> queries(batch * c.queries * c.heads);
+  std::vector<bool> statistics(queries.size());
+  std::vector<bool> keys(batch * c.keys * c.kv_heads);
+  for_each_row(c, [&](const Row& row) {
+    queries[row.query] = statistics[row.statistic] = !row.keys.empty();
+    for (const size_t key : row.keys) keys[key] = true;
+  });
+  poison_rows(attention.q, queries);
+  poison_rows(attention.dout, queries);
+  poison_rows(attention.dlse, statistics);
+  poison_rows(attention.k, keys);
+  poison_rows(attention.v, keys);
+}
+
+testing::AssertionResult matches_reference(const Attention& a) {
+  const Formula<double> exact(a);
+  const Formula<float> plain(a);
+  for (testing::AssertionResult result : {
+           compare("out", a.out, exact.out, plain.out),
+           compare("lse", a.lse, exact.lse, plain.lse),
+           compare("row_max", a.row_max, exact.row_max, plain.row_max),
+           compare("row_sum", a.row_sum, exact.row_sum, plain.row_sum),
+           compare("dq", a.dq, exact.dq, plain.dq),
+           compare("dk", a.dk, exact.dk, plain.dk),
+           compare("dv", a.dv, exact.dv, plain.dv),
+       }) {
+    if (!result) return result << " (" << testing::PrintToString(a.c) << ")";
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace fulmen::cpu_test

@@ -1,0 +1,133 @@
+// Threads, processes, memory and the choice of instruction set.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "reference.hpp"
+
+namespace fulmen::cpu_test {
+namespace {
+
+using Task = void (*)(void*, int32_t);
+
+std::atomic<int> most_workers{0};
+
+void last_worker_first(void* /*context*/, int32_t workers, Task task, void* task_context) {
+  most_workers = std::max(most_workers.load(), workers);
+  for (int32_t worker = workers - 1; worker >= 0; --worker) task(task_context, worker);
+}
+
+void thread_for_each(void* /*context*/, int32_t workers, Task task, void* task_context) {
+  std::vector<std::jthread> threads(workers);
+  for (int32_t worker = 0; worker < workers; ++worker) {
+    threads[worker] = std::jthread(task, task_context, worker);
+  }
+}
+
+std::vector<Values> results_of(Case c, int threads, fulmen_parallel_for parallel_for = nullptr) {
+  c.threads = threads;
+  Attention attention(c);
+  attention.parallel_for = parallel_for;
+  attention.run_both();
+  return attention.results();
+}
+
+// Five blocks of keys add to each tile of dq.
+Case contended(fulmen_dtype dtype) {
+  return {.dtype = dtype, .queries = 150, .keys = 300, .heads = 2, .qk_dim = 16, .v_dim = 16};
+}
+
+TEST_P(EveryIsa, BothPassesRepeatBitForBitOnAnyThreads) {
+  const Case split_keys{.keys = 2100, .heads = 4, .kv_heads = 2, .qk_dim = 16, .v_dim = 16};
+  for (const Case& c : {contended(FULMEN_FLOAT32), contended(FULMEN_BFLOAT16), split_keys}) {
+    const std::vector<Values> alone = results_of(c, 1);
+    for (const int threads : {2, 3, 7}) EXPECT_EQ(results_of(c, threads), alone);
+    EXPECT_EQ(results_of(c, 4, last_worker_first), alone);
+    EXPECT_EQ(results_of(c, 4, thread_for_each), alone);
+  }
+}
+
+TEST(CpuThreads, OnlyLargeCallsWakeThreadsAndNoMoreThanAllowed) {
+  most_workers = 0;
+  results_of({.queries = 8, .keys = 8, .heads = 2, .kv_heads = 2}, 3, last_worker_first);
+  EXPECT_EQ(most_workers, 0);
+  results_of(contended(FULMEN_FLOAT32), 3, last_worker_first);
+  EXPECT_EQ(most_workers, 3);
+}
+
+// The child inherits a libgomp pool whose threads are gone, and would wait for them for ever.
+TEST(CpuThreads, AForkedChildGetsTheSameResult) {
+  const Case c{.queries = 256, .keys = 256, .heads = 8, .kv_heads = 8, .qk_dim = 8, .v_dim = 8};
+  const std::vector<Values> in_parent = results_of(c, 3);
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) {
+    alarm(120);
+    _exit(results_of(c, 3) == in_parent ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+TEST(CpuThreads, ACallFromInsideAParallelRegionFinishes) {
+  const std::vector<Values> alone = results_of(contended(FULMEN_FLOAT32), 1);
+#pragma omp parallel num_threads(2)
+  EXPECT_EQ(results_of(contended(FULMEN_FLOAT32), 3), alone);
+}
+
+TEST(CpuWorkspace, GrowsAtMostLinearlyWithLength) {
+  for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
+    const auto bytes = [&](int64_t tokens) {
+      fulmen_problem p =
+          Attention({.dtype = FULMEN_BFLOAT16, .heads = 8, .kv_heads = 2, .threads = 4})
+              .problem(pass);
+      for (fulmen_layout* layout : {&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dq, &p.dk, &p.dv}) {
+        layout->shape[1] = tokens;
+      }
+      for (fulmen_layout* layout : {&p.lse, &p.row_max, &p.row_sum}) {
+        layout->shape[2] = layout->strides[1] = tokens;
+        layout->strides[2] = 1;
+      }
+      return workspace_bytes(p);
+    };
+    EXPECT_LE(bytes(160'000), 10 * bytes(16'000));
+  }
+}
+
+TEST_P(EveryIsa, ThePlanNamesTheChosenSet) {
+  const fulmen_problem problem = Attention({}).problem(FULMEN_FORWARD);
+  fulmen_plan* plan = nullptr;
+  ASSERT_EQ(fulmen_plan_create(&problem, &plan), FULMEN_OK);
+  fulmen_plan_info info{};
+  info.size = sizeof info;
+  ASSERT_EQ(fulmen_plan_describe(plan, &info), FULMEN_OK);
+  EXPECT_STREQ(info.backend, "cpu");
+  EXPECT_EQ(info.kernel, GetParam() + " forward, 1 thread");
+  fulmen_plan_destroy(plan);
+}
+
+TEST(CpuIsa, AnUnknownOrForeignSetIsRefusedByName) {
+#ifdef __aarch64__
+  const std::string foreign = "avx2";
+#else
+  const std::string foreign = "neon";
+#endif
+  const fulmen_problem problem = Attention({}).problem(FULMEN_FORWARD);
+  for (const std::string& name : {foreign, std::string("avx1024")}) {
+    setenv("FULMEN_CPU_ISA", name.c_str(), 1);
+    fulmen_plan* plan = nullptr;
+    EXPECT_EQ(fulmen_plan_create(&problem, &plan),
+              name == foreign ? FULMEN_UNSUPPORTED : FULMEN_INVALID_ARGUMENT);
+    const std::string message = fulmen_last_error();
+    EXPECT_TRUE(message.starts_with("FULMEN_CPU_ISA is \"" + name)) << message;
+    EXPECT_TRUE(message.ends_with("plain")) << message;
+  }
+  unsetenv("FULMEN_CPU_ISA");
+}
+
+}  // namespace
+}  // namespace fulmen::cpu_test
