@@ -1,0 +1,74 @@
+"""Both passes against the reference, on seeded problems that mix every feature.
+
+One test holds all the problems of one GPU kernel, so that one process compiles it.
+"""
+
+import itertools
+
+import pytest
+import torch
+
+from problems import DIMS, Problem, Size, Variant
+
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+FLAGS = list(itertools.product([False, True], repeat=2))
+
+# Each head dim meets every mix of packing and ranges, in alternating types.
+VARIANTS = [
+    Variant(dims, (BF16, FP16)[(n + packed + ranges) % 2], packed, ranges)
+    for n, dims in enumerate(DIMS)
+    for packed, ranges in FLAGS
+]
+SANITIZED = VARIANTS[0::5] + VARIANTS[3::3][:2]
+VARIANTS += [Variant(dims, (FP16, BF16)[n % 2]) for n, dims in enumerate(DIMS)]
+VARIANTS += [
+    Variant(dims, (FP16, BF16)[n % 2], *FLAGS[n], nonpositive_scale=True)
+    for n, dims in enumerate(DIMS)
+]
+FP32_VARIANTS = [Variant(dims, FP32, *flags) for dims in DIMS for flags in FLAGS]
+FP32_VARIANTS += [Variant("d64", FP32, *flags, nonpositive_scale=True) for flags in FLAGS]
+
+# A persistent kernel's 132 blocks each take from one long work item to dozens of short ones.
+MANY_TILES = [Size(12, (16, 4), 300), Size(96, (8, 8), 130), Size(1, (6, 2), 2100)]
+MANY_PACKED_TILES = [Size(40, (16, 4), 500), Size(300, (4, 2), 70), Size(3, (6, 6), 1900)]
+
+
+def check(device, variant, seeds, sizes=(None,)):
+    reports = []
+    drawn = list(zip(seeds, itertools.cycle(sizes)))
+    for seed, size in drawn:
+        problem = Problem(device, variant, seed, size)
+        try:
+            faults = problem.faults()
+        except Exception as error:
+            error.args = (f"{error}\nin {problem}",)
+            raise
+        if faults:
+            reports.append("\n    ".join([str(problem), *faults]))
+    if reports:
+        summary = f"{len(reports)} of {len(drawn)} problems of {variant} fail. The first:"
+        pytest.fail("\n".join([summary, *reports[:3]]), pytrace=False)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_16_bit_problems(device, variant):
+    check(device, variant, range(30 if device == "cuda" else 5))
+
+
+@pytest.mark.parametrize("variant", FP32_VARIANTS, ids=str)
+def test_fp32_problems(variant):
+    check("cpu", variant, range(8))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("variant", VARIANTS[:16], ids=str)
+def test_far_more_tiles_than_multiprocessors(variant):
+    sizes = MANY_PACKED_TILES if variant.packed else MANY_TILES
+    check("cuda", variant, [300, 303, 306, 301], sizes)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("variant", SANITIZED, ids=str)
+def test_small_sample(device, variant):
+    check(device, variant, range(100, 104))
