@@ -103,6 +103,21 @@ struct Packing {
     const int32_t room = greater(start(sequence + 1) - begin, 0);
     return {begin, begin + (lengths ? clamp(lengths[sequence * lengths_stride], 0, room) : room)};
   }
+  // The last sequence for which `test` holds, or else the first. It must hold for none after one
+  // for which it does not.
+  template <class Test>
+  FULMEN_INLINE int32_t last_where(Test test) const {
+    int32_t low = 0;
+    for (int32_t high = sequences; high - low > 1;) {
+      const int32_t middle = (low + high) / 2;
+      if (test(middle)) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
   // Whether tokens_of() had nothing to clamp.
   FULMEN_INLINE bool is_valid(int32_t sequence) const {
     const int32_t begin = offsets[sequence * offsets_stride];

@@ -1,0 +1,63 @@
+// Where a problem's sequences lie, and how a kernel numbers their tiles with no help from the host.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace fulmen {
+
+// A sequence's part of the token axis of one batch entry.
+struct Extent {
+  int32_t batch;
+  int32_t start;
+  int32_t length;
+};
+
+// Tiles start at their sequence's first token. In a packed tensor, sequence n owns the tile slots
+// from start / tile + n on, which needs no prefix sum and leaves at most two slots of each unused.
+FULMEN_INLINE constexpr int64_t packed_slots(int64_t tokens, int64_t sequences, int64_t tile) {
+  return tokens / tile + sequences;
+}
+
+FULMEN_INLINE constexpr int32_t first_slot(int32_t start, int32_t sequence, int32_t tile) {
+  return start / tile + sequence;
+}
+
+struct TilePlace {
+  int32_t sequence;  // The batch entry, unless packed.
+  Extent extent;
+  Span tokens;  // Of the tile, within the sequence. Empty if the slot is unused.
+};
+
+template <bool kPacked>
+FULMEN_INLINE Extent extent_of(const Packing& packing, int32_t sequence) {
+  if constexpr (kPacked) {
+    const Span tokens = packing.tokens_of(sequence);
+    return {0, tokens.begin, tokens.end - tokens.begin};
+  } else {
+    return {sequence, 0, packing.tokens};
+  }
+}
+
+template <bool kPacked>
+FULMEN_INLINE TilePlace place_of_slot(const Packing& packing, int32_t batch, int32_t slot,
+                                      int32_t tile) {
+  const auto has_begun = [&](int32_t n) { return first_slot(packing.start(n), n, tile) <= slot; };
+  const int32_t sequence = kPacked ? packing.last_where(has_begun) : batch;
+  const Extent extent = extent_of<kPacked>(packing, sequence);
+  const int32_t index = kPacked ? slot - first_slot(extent.start, sequence, tile) : slot;
+  if (kPacked && (index < 0 || index > extent.length / tile)) return {sequence, extent, {0, 0}};
+  return {sequence, extent, {index * tile, lesser(index * tile + tile, extent.length)}};
+}
+
+// Of a dense problem's packings, only `tokens` is set.
+struct Geometry {
+  Packing queries;
+  Packing keys;
+  BandRule band;
+  KeyRanges ranges;
+  int32_t heads;
+  int32_t kv_heads;
+  int32_t group;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,187 @@
+// The shared memory of the main backward kernel, and the two warps that schedule and fill it.
+#pragma once
+
+#include "hopper/backward_records.cuh"
+#include "hopper/tile.cuh"
+
+namespace fulmen::hopper::backward {
+
+constexpr Roles kRoles = kConfig.roles;
+constexpr int kKeyTile = kConfig.key_tile();
+constexpr int kDqGroups = kRoles == Roles::kSharedDq ? 2 : 1;
+
+// The next item is asked for this many steps before the loader runs out of them.
+constexpr int kLookahead = 2;
+
+// After an item's last step the loader passes on this many stages unfilled. dK and dV leave through
+// them, which takes no memory of their own and does not delay the next K and V.
+constexpr int kBlankStages = kKeyTile / kQueryTile;
+
+// One tile of keys of one KV head. A step is one tile of queries of one head of its group.
+struct Item {
+  Extent queries;
+  Extent keys;
+  int32_t kv_head;
+  int32_t first_key;
+  int32_t first_tile;
+  int32_t direction;     // Through the query tiles: 1 or -1.
+  int32_t steps;         // May be 0.
+  int32_t first_record;  // Of the sequence's tile 0, in the group's first head.
+  bool is_end;
+};
+
+class Step {
+ public:
+  FULMEN_INLINE explicit Step(const Item& item) : tile_(ptx::uniform(item.first_tile)) {}
+
+  FULMEN_INLINE void advance(const BackwardParameters& p, const Item& item) {
+    if (++member_ < p.geometry.group) return;
+    member_ = 0;
+    tile_ += item.direction;
+  }
+  FULMEN_INLINE int record(const BackwardParameters& p, const Item& item) const {
+    return item.first_record + member_ * p.query_slots + tile_;
+  }
+  FULMEN_INLINE Place<kPacked> place(const BackwardParameters& p, const Item& item) const {
+    return {item.queries, item.kv_head * p.geometry.group + member_, tile_ * kQueryTile};
+  }
+
+ private:
+  int tile_;
+  int member_ = 0;
+};
+
+using KeyTile = Tile<kKeyTile, kConfig.qk_dim>;
+using ValueTile = Tile<kKeyTile, kConfig.v_dim>;
+using ScoreTile = Tile<kKeyTile, kQueryTile>;  // dS, transposed.
+
+struct QueryStage {
+  Tile<kQueryTile, kConfig.qk_dim> q;
+  Tile<kQueryTile, kConfig.v_dim> dout;
+};
+
+// P on its way from a thread of the dV warpgroup to its twin in the dK warpgroup.
+struct Weights {
+  uint4 x[kRoles == Roles::kSplit ? kQueryTile / 16 : 1]
+         [kRoles == Roles::kSplit ? kGroupThreads : 1];
+};
+
+struct Shared {
+  KeyTile k[kConfig.kv_stages];
+  ValueTile v[kConfig.kv_stages];
+  QueryStage queries[kConfig.q_stages];
+  ScoreTile ds[kConfig.ds_stages];
+  WarpPiece dq[4 * kDqGroups][kConfig.dq_stages];
+  Weights weights[1];
+  RecordFront records[kConfig.q_stages];
+  Gates<kConfig.kv_stages> k_gates;
+  Gates<kConfig.kv_stages> v_gates;
+  Gates<kConfig.q_stages> query_gates;
+  Gates<kConfig.ds_stages> ds_gates;
+  Gates<1> weight_gates;
+  WorkQueue<Item> queue;
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// The query tiles from the first to the last that sees one of `keys`. The whole warp calls it.
+FULMEN_INLINE Span tiles_that_see(const BackwardParameters& p, const Item& item, Span keys) {
+  const Span queries =
+      p.geometry.band.resolve(item.queries.length, item.keys.length).queries_of_any(keys);
+  if (queries.empty()) return {0, 0};
+  const Span tiles{queries.begin / kQueryTile, ceil_div(queries.end, kQueryTile)};
+  if constexpr (!kConfig.ranges) return tiles;
+  Span found{kLastPosition, 0};
+  ROLLED
+  for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += 32) {
+    if (intersect(record_at(p, item.first_record + tile).front.header.any, keys).empty()) continue;
+    found = {lesser(found.begin, tile), tile + 1};
+  }
+  return hull_over_warp(found);
+}
+
+// Turns tickets into items, and loads their keys and values.
+//
+// Under a causal mask a ticket can stand for two key tiles whose steps add up to the same for every
+// ticket: a long one that walks down to its diagonal, then a short one that walks up from its own.
+// All blocks of a head then read the same queries at the same time, which keeps them in L2.
+FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
+  const Geometry& geometry = p.geometry;
+  Ring keys(shared.k, shared.k_gates);
+  Ring values(shared.v, shared.v_gates);
+  Scheduler scheduler(shared.queue);
+
+  const auto hand_out = [&](int unit, int slot, bool upwards) {
+    const TilePlace tile =
+        place_of_slot<kPacked>(geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
+    if (tile.tokens.empty()) return;
+    Item& item = scheduler.draft();
+    item.keys = tile.extent;
+    item.kv_head = unit % geometry.kv_heads;
+    item.first_key = tile.tokens.begin;
+    item.queries = extent_of<kPacked>(geometry.queries, tile.sequence);
+    item.first_record =
+        record_index(p, item.queries.batch, item.kv_head * geometry.group,
+                     kPacked ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
+    const Span tiles = tiles_that_see(p, item, tile.tokens);
+    item.first_tile = upwards ? tiles.begin : tiles.end - 1;
+    item.direction = upwards ? 1 : -1;
+    item.steps = tiles.size() * geometry.group;
+
+    scheduler.hand_out([&](const Item& item) {
+      const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
+      if (ptx::elect()) {
+        start_prefetch<KeyTile>(p.k, place);
+        start_prefetch<ValueTile>(p.v, place);
+      }
+      load_next(values, p.v, place);
+      load_next(keys, p.k, place);
+    });
+  };
+
+  scheduler.run(p.tickets, [&](uint32_t ticket) {
+    const int slots = static_cast<int>(p.sections.ranks);
+    const uint32_t pairs = ceil_div(p.sections.ranks, 2U);
+    const bool paired = !kPacked && ticket < p.paired_tickets;
+    Sections::Job job{static_cast<int32_t>(ticket / pairs), static_cast<int32_t>(ticket % pairs)};
+    if (!paired) {
+      job = p.sections.job(ticket - p.paired_tickets);
+      job.unit += static_cast<int32_t>(p.paired_tickets / pairs);
+    }
+    ROLLED
+    for (bool upwards = false;; upwards = true) {
+      hand_out(job.unit, job.rank, upwards);
+      if (!paired || 2 * job.rank + 1 >= slots) break;
+      job.rank = slots - 1 - job.rank;
+    }
+  });
+}
+
+FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
+  Ring queries(shared.queries, shared.query_gates);
+  for_each_item(shared.queue, [&](const Item& item) {
+    const int steps = ptx::uniform(item.steps);
+    if (steps <= kLookahead) shared.queue.ask_for_next();
+    Step step(item);
+    ROLLED
+    for (int left = steps - 1; left >= 0; --left, step.advance(p, item)) {
+      if (left == kLookahead) shared.queue.ask_for_next();
+      QueryStage& stage = queries.claim();
+      if (ptx::elect()) {
+        ptx::arrive_expecting(queries.full(), sizeof(QueryStage) + sizeof(RecordFront));
+        const Place<kPacked> place = step.place(p, item);
+        start_load(stage.q, p.q, place, queries.full());
+        start_load(stage.dout, p.dout_map, place, queries.full());
+        ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, step.record(p, item)),
+                        sizeof(RecordFront), queries.full());
+      }
+      queries.advance();
+    }
+    ROLLED
+    for (int blank = 0; blank < kBlankStages; ++blank) {
+      queries.claim();
+      queries.publish();
+    }
+  });
+}
+
+}  // namespace fulmen::hopper::backward

@@ -1,0 +1,79 @@
+// What the host tells the three backward kernels: when it compiles them, and when it launches them.
+#pragma once
+
+#include "common/element.h"
+#include "common/geometry.h"
+#include "common/schedule.h"
+#include "common/tensor_map.h"
+#include "hopper/limits.h"
+
+namespace fulmen::hopper {
+
+// How the warpgroups share the five products. The wider the head, the less else fits beside the
+// accumulators of dK and dV.
+enum class Roles {
+  kOwnDq,     // Two take 64 keys each and compute dK and dV. A third computes dQ.
+  kSharedDq,  // The same two, which share dQ out between them, and have the third's registers.
+  kSplit,     // One computes dV and one dK, of the same 64 keys. A third computes dQ.
+};
+
+// What the main kernel needs to know about a tile of queries, besides each row's statistics.
+struct alignas(16) RecordHeader {
+  int32_t is_exact;  // Some row's scores are too large for the fused exponent.
+  int32_t index;     // Of this record.
+  Span all;          // The keys that need no mask.
+  Span any;
+  Span first_row;  // The band of the tile's first query, not clipped to the keys.
+  int32_t keys;
+};
+
+struct BackwardConfig {
+  Element element;
+  int qk_dim;  // Multiples of 64. TMA pads narrower heads with zeros.
+  int v_dim;
+  bool packed;
+  bool ranges;
+
+  Roles roles;
+  int query_tile;
+  int kv_stages;
+  int q_stages;  // Of Q and dO.
+  int ds_stages;
+  int dq_stages;  // Of 64 x 64 pieces of dQ, for each warpgroup that computes them.
+
+  constexpr int key_tile() const { return roles == Roles::kSplit ? kGroupRows : 2 * kGroupRows; }
+  constexpr int threads() const { return (roles == Roles::kSharedDq ? 3 : 4) * kGroupThreads; }
+  constexpr int record_bytes() const {
+    return static_cast<int>(sizeof(RecordHeader)) + query_tile * 4 * (ranges ? 5 : 3);
+  }
+};
+
+constexpr int kHelperThreads = 256;  // Of the kernels before and after the main one.
+
+struct BackwardParameters {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+  TensorMap dout_map;
+  TensorMap dk;
+  TensorMap dv;
+  Rows out;
+  Rows dout;
+  Rows dq;
+  Statistics statistics;
+  RowValues dlse;
+  Geometry geometry;
+
+  // Each tile slot of each head has a record, and a tile of fp32 sums for dQ.
+  void* records;
+  void* dq_sums;
+  int32_t query_slots;  // Of one head.
+
+  // The first `paired_tickets` stand for two key tiles each, the rest for one.
+  uint32_t paired_tickets;
+  Sections sections;
+  Tickets tickets;
+  float scale;
+};
+
+}  // namespace fulmen::hopper

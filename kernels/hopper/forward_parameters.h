@@ -1,0 +1,43 @@
+// What the host tells the forward kernel: when it compiles it, and when it launches it.
+#pragma once
+
+#include "common/element.h"
+#include "common/geometry.h"
+#include "common/schedule.h"
+#include "common/tensor_map.h"
+#include "hopper/limits.h"
+
+namespace fulmen::hopper {
+
+struct ForwardConfig {
+  Element element;
+  int qk_dim;  // Multiples of 64. TMA pads narrower heads with zeros.
+  int v_dim;
+  bool packed;
+  bool ranges;
+  bool scale_first;  // Scale the products before masking them, as a scale of 0 or less needs.
+
+  int consumers;  // Warpgroups, each with 64 queries.
+  int key_tile;
+  int q_stages;
+  int kv_stages;
+  bool staged_output;  // O leaves through shared memory and TMA, not straight from registers.
+
+  constexpr int query_tile() const { return consumers * kGroupRows; }
+  constexpr int threads() const { return (1 + consumers) * kGroupThreads; }
+};
+
+struct ForwardParameters {
+  TensorMap q;
+  TensorMap k;
+  TensorMap v;
+  TensorMap out_map;  // If the output is staged.
+  Rows out;
+  Statistics statistics;
+  Geometry geometry;
+  Sections sections;
+  Tickets tickets;
+  float scale;
+};
+
+}  // namespace fulmen::hopper

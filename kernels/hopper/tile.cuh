@@ -1,0 +1,104 @@
+// Tiles in shared memory, and their way to and from global memory.
+#pragma once
+
+#include "common/geometry.h"
+#include "hopper/limits.h"
+#include "hopper/ring.cuh"
+#include "ptx/tma.cuh"
+
+namespace fulmen::hopper {
+
+// 16-bit elements in slabs of 64 columns, each one TMA box. Within a row of a slab, the 16-byte
+// chunk c is stored at c XOR (row % 8).
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static constexpr int kSlabs = kColumns / kSlabColumns;
+
+  uint16_t slabs[kSlabs][kRows][kSlabColumns];
+};
+
+// A position in a tensor. Its map clips every access to the sequence: see kPackedRows.
+template <bool kPacked>
+struct Place {
+  Extent extent;
+  int32_t head;
+  int32_t token;
+
+  FULMEN_INLINE auto of_slab(int slab) const {
+    if constexpr (kPacked) {
+      return ptx::Coordinates<5>{{slab * kSlabColumns, kPackedRows - extent.length + token, head,
+                                  extent.start + extent.length, kPackedRows}};
+    } else {
+      return ptx::Coordinates<4>{{slab * kSlabColumns, token, head, extent.batch}};
+    }
+  }
+};
+
+// One thread calls these two. The barrier must have been told to expect the bytes.
+template <class Tile, bool kPacked>
+FULMEN_INLINE void start_load(Tile& tile, const TensorMap& map, const Place<kPacked>& place,
+                              ptx::Barrier& barrier) {
+  UNROLLED
+  for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+    ptx::load_box(tile.slabs[slab], map, place.of_slab(slab), barrier);
+  }
+}
+
+template <class Tile, bool kPacked>
+FULMEN_INLINE void start_prefetch(const TensorMap& map, const Place<kPacked>& place) {
+  UNROLLED
+  for (int slab = 0; slab < Tile::kSlabs; ++slab) ptx::prefetch_box(map, place.of_slab(slab));
+}
+
+// A warp loads the ring's next tile.
+template <class Tile, int kStages, bool kPacked>
+FULMEN_INLINE void load_next(Ring<Tile, kStages>& ring, const TensorMap& map,
+                             const Place<kPacked>& place) {
+  Tile& tile = ring.claim();
+  if (ptx::elect()) {
+    ptx::arrive_expecting(ring.full(), sizeof(Tile));
+    start_load(tile, map, place, ring.full());
+  }
+  ring.advance();
+}
+
+// A warp writes its 16 rows into a tile, ready for TMA or wgmma once the warp has synchronised.
+template <int kRows, int kColumns>
+FULMEN_INLINE void write_rows(Tile<kRows, kColumns>& tile, int first_row,
+                              const Operand<kColumns>& values) {
+  const int lane = ptx::lane();
+  const uint32_t row = ptx::shared_address(tile.slabs[0][first_row + lane % 16]);
+  UNROLLED
+  for (int step = 0; step < kColumns / 16; ++step) {
+    const uint32_t chunk = (step % 4 * 2 + lane / 16) ^ (lane % 8);
+    ptx::store_matrices(row + step / 4 * uint32_t{sizeof(tile.slabs[0])} + chunk * 16,
+                        &values.x[4 * step]);
+  }
+  ptx::publish_to_async_proxy();
+}
+
+// A warp sends its 16 rows to global memory by way of the same rows of `staging`, so the epilogue
+// needs no barrier between warps. The map's box is 16 rows high.
+template <int kRows, int kColumns, bool kPacked>
+FULMEN_INLINE void start_store(const TensorMap& map, const Place<kPacked>& place,
+                               Tile<kRows, kColumns>& staging, int first_row,
+                               const Operand<kColumns>& values) {
+  write_rows(staging, first_row, values);
+  ptx::sync_warp();
+  if (ptx::elect()) {
+    UNROLLED
+    for (int slab = 0; slab < staging.kSlabs; ++slab) {
+      ptx::store_box(map, place.of_slab(slab), staging.slabs[slab][first_row]);
+    }
+    ptx::commit_stores();
+  }
+}
+
+// Blocks the warp until it may reuse what all but its latest `kPending` stores came from.
+template <int kPending = 0>
+FULMEN_INLINE void wait_for_stores() {
+  ptx::wait_until_stores_have_read<kPending>();
+  ptx::sync_warp();
+}
+
+}  // namespace fulmen::hopper

@@ -1,0 +1,55 @@
+// Arithmetic whose rounding matters, and the 16-bit types.
+#pragma once
+
+#include "common/element.h"
+
+namespace fulmen::ptx {
+
+FULMEN_INLINE float infinity() { return __uint_as_float(0x7f800000U); }
+
+// Within 2 ulp. Gives exactly 1 at 0 and 0 at -inf; results below 2^-126 become 0.
+FULMEN_INLINE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FULMEN_INLINE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FULMEN_INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A product that is rounded, and never fused with the sum that follows it.
+FULMEN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// Rounds to nearest even. The instruction takes the high half first.
+template <Element kElement>
+FULMEN_INLINE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kElement == Element::kBfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <Element kElement>
+FULMEN_INLINE float2 unpack(uint32_t pair) {
+  if constexpr (kElement == Element::kBfloat16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  } else {
+    float2 x;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(x.x), "=f"(x.y)
+        : "r"(pair));
+    return x;
+  }
+}
+
+}  // namespace fulmen::ptx

@@ -1,0 +1,136 @@
+// Plans and launches the three backward kernels.
+
+#include "gpu/hopper/pass.hpp"
+#include "gpu/hopper/programs.hpp"
+
+namespace fulmen::hopper {
+namespace {
+
+// Of Q, dO and the sums of dQ in one section.
+constexpr int64_t kSectionBytes = 24 << 20;
+
+class Backward final : public Pass {
+ public:
+  explicit Backward(const Problem& description)
+      : Pass(description),
+        config_(backward_config(problem())),
+        program_(program_of(config_)),
+        q_(make_operand("q", problem().q)),
+        k_(make_operand("k", problem().k)),
+        v_(make_operand("v", problem().v)),
+        out_(make_operand("out", problem().out)),
+        dout_(make_operand("dout", problem().dout)),
+        dq_(make_operand("dq", problem().dq)),
+        dk_(make_operand("dk", problem().dk)),
+        dv_(make_operand("dv", problem().dv)) {
+    if (!has_work()) return;
+    const Problem& p = problem();
+    query_slots_ = slots(p.queries, config_.query_tile);
+    records_ = countable({p.batch, p.heads, query_slots_}, "tiles of queries");
+    records_offset_ = reserve({records_, config_.record_bytes()});
+    dq_sums_offset_ = reserve({records_, config_.query_tile, config_.qk_dim, sizeof(float)});
+    plan_tickets();
+  }
+
+  PlanSummary summary() const override {
+    return {"hopper", program_.name, repacked(), config_.query_tile, config_.key_tile()};
+  }
+
+ private:
+  void plan_tickets() {
+    const Problem& p = problem();
+    const int64_t tiles = slots(p.keys, config_.key_tile());
+    const int64_t units = countable({p.batch, p.kv_heads, tiles}, "tiles of keys") / tiles;
+    const int64_t pairs = ceil_div<int64_t>(tiles, 2);
+
+    // Pairs come out even only under a causal mask. The last units stay single, and go longest
+    // first, so that all blocks end together.
+    const bool is_causal = !p.is_packed() && !p.has_ranges() && is_uneven(p) &&
+                           p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
+    const int64_t single_units = ceil_div<int64_t>(multiprocessors(), pairs);
+    const int64_t paired_units = is_causal ? greater<int64_t>(units - single_units, 0) : 0;
+    paired_tickets_ = paired_units * pairs;
+    tickets_ = paired_tickets_ + (units - paired_units) * tiles;
+
+    const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
+    const int64_t fitting = kSectionBytes / row_bytes / p.queries / p.group();
+    sections_ = make_sections(units - paired_units,
+                              is_causal      ? single_units
+                              : is_uneven(p) ? fitting
+                                             : 1,
+                              tiles);
+  }
+
+  void load_kernels(const gpu::DeviceScope& scope) const override {
+    prepare_ = gpu::load_kernel(scope, program_, "fulmen_backward_prepare", kHelperThreads, 0);
+    main_ = gpu::load_kernel(scope, program_, "fulmen_backward", config_.threads(), kSharedBytes);
+    finish_ = gpu::load_kernel(scope, program_, "fulmen_backward_finish", kHelperThreads, 0);
+  }
+
+  void attend(const fulmen_arguments& a, uint32_t* counter) const override {
+    char* workspace = static_cast<char*>(a.workspace);
+    const BackwardParameters parameters{
+        .q = q_.map(a.q, workspace, config_.query_tile),
+        .k = k_.map(a.k, workspace, config_.key_tile()),
+        .v = v_.map(a.v, workspace, config_.key_tile()),
+        .dout_map = dout_.map(a.dout, workspace, config_.query_tile),
+        .dk = dk_.map(a.dk, workspace, kWarpRows),
+        .dv = dv_.map(a.dv, workspace, kWarpRows),
+        .out = out_.kernels(a.out, workspace),
+        .dout = dout_.kernels(a.dout, workspace),
+        .dq = dq_.kernels(a.dq, workspace),
+        .statistics = statistics(a),
+        .dlse = row_values(problem().dlse, a.dlse),
+        .geometry = geometry(a),
+        .records = workspace + records_offset_,
+        .dq_sums = workspace + dq_sums_offset_,
+        .query_slots = static_cast<int32_t>(query_slots_),
+        .paired_tickets = paired_tickets_,
+        .sections = sections_,
+        .tickets = {counter, tickets_},
+        .scale = problem().scale};
+    copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}, {out_, a.out}, {dout_, a.dout}});
+    gpu::launch(prepare_, records_, a.stream, &parameters);
+    gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
+    gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);
+    copy_out(a, {{dq_, a.dq}, {dk_, a.dk}, {dv_, a.dv}});
+  }
+
+  void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
+                    TokenOutputs& of_keys) const override {
+    of_queries.rows[0] = dq_.callers(a.dq);
+    of_queries.heads = problem().heads;
+    of_keys.rows[0] = dk_.callers(a.dk);
+    of_keys.rows[1] = dv_.callers(a.dv);
+    of_keys.heads = problem().kv_heads;
+  }
+
+  BackwardConfig config_;
+  gpu::Program program_;
+  Operand q_;
+  Operand k_;
+  Operand v_;
+  Operand out_;
+  Operand dout_;
+  Operand dq_;
+  Operand dk_;
+  Operand dv_;
+  int64_t query_slots_ = 0;
+  uint32_t records_ = 0;
+  size_t records_offset_ = 0;
+  size_t dq_sums_offset_ = 0;
+  uint32_t paired_tickets_ = 0;
+  uint32_t tickets_ = 0;
+  Sections sections_{};
+  mutable gpu::Kernel prepare_;
+  mutable gpu::Kernel main_;
+  mutable gpu::Kernel finish_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> make_backward(const Problem& problem) {
+  return std::make_unique<Backward>(problem);
+}
+
+}  // namespace fulmen::hopper

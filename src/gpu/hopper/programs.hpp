@@ -1,0 +1,24 @@
+// The closed set of Hopper kernels: which one serves a problem, and its source.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "gpu/compiler.hpp"
+#include "hopper/backward_parameters.h"
+#include "hopper/forward_parameters.h"
+#include "problem/problem.hpp"
+
+namespace fulmen::hopper {
+
+// Whether the tiles of a head can differ in how much work they are.
+bool is_uneven(const Problem& problem);
+
+ForwardConfig forward_config(const Problem& problem);
+BackwardConfig backward_config(const Problem& problem);
+
+gpu::Program program_of(const ForwardConfig& config);
+gpu::Program program_of(const BackwardConfig& config);
+gpu::Program utility_program();
+
+}  // namespace fulmen::hopper
