@@ -1,0 +1,1 @@
+"""Fulmen inside other frameworks. Each module imports its framework; this package imports none."""
