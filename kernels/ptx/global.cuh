@@ -1,0 +1,38 @@
+// A single thread's traffic with global memory that it does not wait for.
+#pragma once
+
+#include "common/base.h"
+
+namespace fulmen::ptx {
+
+// Starts to copy 16 aligned bytes to shared memory, as part of the thread's current group. Unless
+// `exists`, it writes zeros and `from` may point anywhere.
+FULMEN_INLINE void start_copy(uint32_t to_address, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(to_address),
+      "l"(from), "r"(static_cast<uint32_t>(exists))
+      : "memory");
+}
+
+FULMEN_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Blocks until all but this thread's latest `kPending` committed groups have landed. Other threads
+// may read the bytes only after a barrier that follows.
+template <int kPending>
+FULMEN_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+FULMEN_INLINE void add_atomically(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+
+// Each of the four sums is atomic by itself. Needs sm_90 or later.
+FULMEN_INLINE void add_atomically(float4* to, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y),
+               "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+}  // namespace fulmen::ptx
