@@ -41,6 +41,10 @@ endif()
 
 fulmen_add_test(runtime_test SOURCES gpu/runtime_test.cpp LIBRARIES fulmen_objects stand_in_driver)
 
+fulmen_add_test(launches_test SOURCES gpu/launches_test.cpp LIBRARIES fulmen stand_in_driver)
+target_compile_definitions(launches_test PRIVATE
+  KERNEL_CACHE_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/kernel-cache")
+
 fulmen_add_test(loading_test SOURCES gpu/loading_test.cpp LIBRARIES fulmen_objects)
 target_compile_definitions(loading_test PRIVATE
   STAND_IN_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/stand_in")

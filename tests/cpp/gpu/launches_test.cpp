@@ -1,0 +1,213 @@
+// Where and when the Hopper back end launches, seen through the public interface and the stand-in
+// driver. The kernels are really compiled, but never run.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "api/support.hpp"
+#include "stand_in/driver.hpp"
+
+namespace fulmen::test {
+namespace {
+
+namespace cu = gpu::cu;
+using stand_in::Launch;
+using testing::AllOf;
+using testing::Each;
+using testing::Field;
+using testing::IsEmpty;
+using testing::Not;
+
+constexpr Shape kShape{
+    .queries = 128, .keys = 128, .dim = 64, .v_dim = 64, .dtype = FULMEN_BFLOAT16};
+
+Problem on_gpu(int32_t ordinal, Problem problem) {
+  problem.device = FULMEN_CUDA;
+  problem.device_index = ordinal;
+  return problem;
+}
+
+// The addresses are of no host memory, so a run that followed one would crash.
+Arguments arguments_for(const Problem& problem, const Plan& plan, stand_in::Stream* stream) {
+  uintptr_t address = 0;
+  const auto place = [&](auto*& pointer, const fulmen_layout& layout) {
+    address += uintptr_t{1} << 36;
+    if (layout.dtype == FULMEN_ABSENT) return;
+    pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(
+        address + (layout.unaligned != 0 ? 2 : 0));
+  };
+  Arguments a;
+  place(a.q, problem.q);
+  place(a.k, problem.k);
+  place(a.v, problem.v);
+  place(a.out, problem.out);
+  place(a.lse, problem.lse);
+  place(a.dout, problem.dout);
+  place(a.dq, problem.dq);
+  place(a.dk, problem.dk);
+  place(a.dv, problem.dv);
+  place(a.q_offsets, problem.q_offsets);
+  place(a.k_offsets, problem.k_offsets);
+  a.workspace = reinterpret_cast<void*>(2 * address + 1);
+  a.workspace_bytes = plan.workspace_bytes();
+  a.stream = stream;
+  return a;
+}
+
+// Between them they use every kind of kernel: attention, repacking and clearing.
+std::vector<Problem> sample_problems() {
+  Problem repacked = backward_problem(kShape);
+  repacked.q.unaligned = repacked.dk.unaligned = 1;
+  Shape one_row = kShape;
+  one_row.batch = 1;
+  Problem packed = forward_problem(one_row);
+  packed.q_offsets = packed.k_offsets = compact(FULMEN_INT32, {3});
+  return {forward_problem(kShape), backward_problem(kShape), repacked, packed};
+}
+
+auto AreAllOn(int device, const stand_in::Stream* stream) {
+  return AllOf(Not(IsEmpty()),
+               Each(AllOf(Field(&Launch::device, device), Field(&Launch::stream, stream))));
+}
+
+class Launches : public testing::Test {
+ protected:
+  Launches() {
+    setenv("FULMEN_CACHE_DIR", KERNEL_CACHE_FOLDER, 1);
+    driver_.launches.clear();
+  }
+
+  std::vector<Launch> run(const Problem& problem, stand_in::Stream* stream) {
+    const Plan plan(problem);
+    plan.run(arguments_for(problem, plan, stream));
+    return std::exchange(driver_.launches, {});
+  }
+
+  std::array<int, 3> slow_calls() const {
+    return {driver_.modules_loaded, driver_.allocations, driver_.synchronisations};
+  }
+
+  stand_in::State& driver_ = *stand_in_state();
+};
+
+// K1 and K2.
+TEST_F(Launches, GoToTheTensorsDeviceAndTheCallersStreamWhileAnotherDeviceIsCurrent) {
+  cu::Handle context = nullptr;
+  cu::cuDevicePrimaryCtxRetain(&context, 0);
+  cu::cuCtxPushCurrent_v2(context);
+  stand_in::Stream stream{.id = 1, .device = 1};
+  for (const Problem& problem : sample_problems()) {
+    EXPECT_THAT(run(on_gpu(1, problem), &stream), AreAllOn(1, &stream));
+    EXPECT_EQ(stand_in_current_device(), 0);
+    EXPECT_THAT(run(on_gpu(0, problem), nullptr), AreAllOn(0, nullptr));
+  }
+  cu::cuCtxPopCurrent_v2(&context);
+  EXPECT_EQ(stand_in_current_device(), stand_in::kNoContext);
+}
+
+TEST_F(Launches, MayComeFromAThreadWithNoContext) {
+  std::thread([&] {
+    EXPECT_THAT(run(on_gpu(1, forward_problem(kShape)), nullptr), AreAllOn(1, nullptr));
+    EXPECT_EQ(stand_in_current_device(), stand_in::kNoContext);
+  }).join();
+}
+
+TEST_F(Launches, AFailedOneIsReportedAndLeavesTheContextAlone) {
+  stand_in::Stream of_other_device{.id = 2, .device = 0};
+  EXPECT_THAT([&] { run(on_gpu(1, forward_problem(kShape)), &of_other_device); },
+              Refuses("failed to launch", FULMEN_DEVICE_ERROR));
+  EXPECT_EQ(stand_in_current_device(), stand_in::kNoContext);
+}
+
+TEST_F(Launches, OnlyPrepareLoadsAllocatesOrSynchronises) {
+  stand_in::Stream stream{.id = 3, .device = 0};
+  for (const Problem& sample : sample_problems()) {
+    const Problem problem = on_gpu(0, sample);
+    const auto before = slow_calls();
+    const Plan plan(problem);
+    EXPECT_STREQ(plan.describe().backend, "hopper");
+    EXPECT_EQ(slow_calls(), before);
+
+    plan.prepare();
+    const auto prepared = slow_calls();
+    plan.run(arguments_for(problem, plan, &stream));
+    EXPECT_EQ(slow_calls(), prepared);
+  }
+  EXPECT_THAT(driver_.launches, AreAllOn(0, &stream));
+}
+
+TEST_F(Launches, AFirstRunMayBeCaptured) {
+  stand_in::Graph graph;
+  stand_in::Stream stream{.id = 4, .device = 0, .capturing = &graph};
+  driver_.global_capture = &graph;
+  for (const Problem& problem : sample_problems()) {
+    EXPECT_THAT(run(on_gpu(0, problem), &stream), AreAllOn(0, &stream));
+  }
+  driver_.global_capture = nullptr;
+  EXPECT_FALSE(graph.invalidated);
+}
+
+TEST_F(Launches, ARefusedRunMakesNone) {
+  const Problem problem = on_gpu(0, forward_problem(kShape));
+  const Plan plan(problem);
+  Arguments arguments = arguments_for(problem, plan, nullptr);
+  const auto attempt = [&] { plan.run(arguments); };
+  arguments.v = static_cast<const char*>(arguments.v) + 8;
+  EXPECT_THAT(attempt, Refuses("off a 16-byte boundary. Set v.unaligned"));
+  arguments.parallel_for = [](void*, int32_t, void (*)(void*, int32_t), void*) {};
+  EXPECT_THAT(attempt, Refuses("parallel_for is set, but the problem is on a CUDA device"));
+  EXPECT_THAT([&] { Plan(on_gpu(2, problem)); }, Refuses("device_index is 2", FULMEN_UNAVAILABLE));
+  EXPECT_THAT(driver_.launches, IsEmpty());
+}
+
+// Permutes the axes in memory, and may pad, reverse or broadcast each, or misalign the whole.
+void scramble(fulmen_layout& layout, bool is_input, std::mt19937& random) {
+  const auto one_in = [&](unsigned n) { return random() % n == 0; };
+  std::array<int, 4> innermost_first{3, 2, 1, 0};
+  std::shuffle(innermost_first.begin() + (one_in(8) ? 0 : 1), innermost_first.end(), random);
+  int64_t stride = 1;
+  for (const int axis : innermost_first) {
+    layout.strides[axis] = is_input && one_in(12) ? 0 : one_in(12) ? -stride : stride;
+    stride *= std::max<int64_t>(layout.shape[axis], 1);
+    if (one_in(4)) stride += one_in(2) ? 8 : 3;
+  }
+  layout.unaligned = one_in(8) ? 1 : 0;
+}
+
+// The stand-in refuses a tensor map or a grid that breaks the driver's rules.
+TEST_F(Launches, TheDriverAcceptsThoseOfAnyLayout) {
+  std::mt19937 random(3);
+  const auto pick = [&](std::initializer_list<int64_t> values) {
+    return std::data(values)[random() % values.size()];
+  };
+  for (int trial = 0; trial < 2000; ++trial) {
+    SCOPED_TRACE(trial);
+    const int64_t kv_heads = pick({1, 1, 3});
+    const Shape shape{.batch = pick({0, 1, 1, 2, 5, 70}),
+                      .queries = pick({0, 1, 7, 128, 129, 1000}),
+                      .keys = pick({0, 1, 7, 128, 129, 1000}),
+                      .heads = kv_heads * pick({0, 1, 1, 1, 2, 4}),
+                      .kv_heads = kv_heads,
+                      .dim = pick({1, 8, 46, 64, 64}),
+                      .v_dim = pick({1, 8, 46, 64, 64}),
+                      .dtype = FULMEN_BFLOAT16};
+    Problem p = on_gpu(0, trial % 2 == 0 ? forward_problem(shape) : backward_problem(shape));
+    if (shape.batch == 1 && trial % 3 == 0) {
+      p.q_offsets = p.k_offsets = compact(FULMEN_INT32, {pick({1, 2, 50})});
+    }
+    for (fulmen_layout* input : {&p.q, &p.k, &p.v, &p.dout}) scramble(*input, true, random);
+    for (fulmen_layout* output : {&p.out, &p.dq, &p.dk, &p.dv}) scramble(*output, false, random);
+    std::vector<Launch> launches;
+    ASSERT_NO_THROW(launches = run(p, nullptr));
+    if (elements(p.out) > 0) {
+      ASSERT_THAT(launches, AreAllOn(0, nullptr));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::test
