@@ -1,12 +1,16 @@
-find_package(GTest REQUIRED)
-include(GoogleTest)
-
-add_subdirectory(cpu)
-
-# The rest runs only on the machine that builds it.
+# A cross build holds only the CPU's tests, and needs a GoogleTest of its own architecture.
 if(CMAKE_CROSSCOMPILING)
+  set(FULMEN_GTEST_SOURCE /usr/src/googletest CACHE PATH "GoogleTest's source, for a cross build")
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory("${FULMEN_GTEST_SOURCE}" googletest EXCLUDE_FROM_ALL)
+  add_subdirectory(cpu)
   return()
 endif()
+
+find_package(GTest REQUIRED)
+include(GoogleTest)
+add_subdirectory(cpu)
 
 add_compile_options(-Wall -Wextra)
 add_subdirectory(stand_in)
@@ -50,3 +54,6 @@ target_compile_definitions(loading_test PRIVATE
   STAND_IN_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/stand_in")
 target_link_options(loading_test PRIVATE LINKER:--wrap=dlopen)
 add_dependencies(loading_test stand_in_driver stand_in_nvrtc_12 stand_in_nvrtc_13)
+
+add_executable(write_programs gpu/write_programs.cpp)
+target_link_libraries(write_programs PRIVATE fulmen_objects)
