@@ -109,7 +109,7 @@ def to_host(values: Array) -> np.ndarray[Any, Any]:
 def to_int32(values: Array) -> Array:
     if not np.can_cast(values.dtype, np.int32):
         values = values.clip(0 if values.dtype.kind == "u" else -INT32_MAX, INT32_MAX)
-    return values.astype(np.int32)
+    return np.array(values, np.int32)
 
 
 def arange(count: int, like: Array) -> Array:

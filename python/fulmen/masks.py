@@ -56,6 +56,9 @@ class Mask:
 
     __ror__ = __or__
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError("masks: a mask is neither true nor false; combine masks with `&`.")
+
     def __repr__(self) -> str:
         parts = []
         for bounds, align in ((self._bottom_right, ""), (self._top_left, "align='top_left'")):

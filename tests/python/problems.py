@@ -109,6 +109,8 @@ class Problem:
         return faults
 
     def _length(self, most):
+        if self._size and self._rng.random() < 0.7:
+            return self._rng.randint(most // 2, most)
         near_edge = self._rng.choice(TILE_EDGES) + self._rng.choice([-1, 0, 1])
         lengths = [self._rng.randint(1, 9), near_edge, *(self._rng.randint(1, most) for _ in "ab")]
         return min(self._rng.choice(lengths), most)
@@ -163,6 +165,8 @@ class Problem:
         rng = self._rng
 
         def bound():
+            if self._size:
+                return rng.randint(0, self._size.tokens)
             near = rng.randint(0, 40)
             return rng.choice([None, 0, near, rng.randint(0, 300), 127, 128, -rng.randint(1, 70)])
 
@@ -180,18 +184,19 @@ class Problem:
     def _draw_ranges(self, batch, queries, keys):
         rng = self._rng
         draws = [self._key_ranges] + [self._documents, self._padding] * (not self._variant.packed)
-        for draw in rng.sample(draws, min(len(draws), rng.choice([1, 1, 2]))):
-            draw(rng.choice([1, batch, batch]), queries, keys)
+        count = 1 if self._size else min(len(draws), rng.choice([1, 1, 2]))
+        for draw in rng.sample(draws, count):
+            draw(batch if self._size else rng.choice([1, batch, batch]), queries, keys)
 
     def _key_ranges(self, rows, queries, keys):
         rng = self._rng
         reach = max(1, *(block.visible.shape[2] for block in self.blocks))
-        style = rng.choice(["scattered", "runs", "runs", "shared"])
+        style = rng.choice(["scattered", "runs", "runs", "runs" if self._size else "shared"])
 
         def one():
             extreme = [(-(2**31), 2**31 - 1), (2**31 - 1, -(2**31)), (0, 0), (reach, reach + 9)]
-            ends = sorted(rng.randint(-reach // 4, reach + reach // 4) for _ in "ab")
-            return rng.choice(extreme) if rng.random() < 0.15 else tuple(ends)
+            ends = sorted(rng.randint(-reach // 4, reach + reach // 4) for _ in range(3))
+            return rng.choice(extreme) if rng.random() < 0.15 else (ends[0], ends[2])
 
         def row():
             pairs = []

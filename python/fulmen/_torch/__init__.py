@@ -19,6 +19,7 @@ __all__ = [
     "take",
     "to_host",
     "to_int32",
+    "xp",
 ]
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):

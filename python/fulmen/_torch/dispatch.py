@@ -64,7 +64,8 @@ def attention(
             status.bitwise_or_(faults.view(status.shape))
         return out, lse if return_lse else None
     if with_gradient:
-        out, lse = ops.Attention.apply(q, k, v, (indices, band, scale, status, return_lse))
+        options = (indices, band, scale, status, return_lse)
+        out, lse = ops.Attention.apply(q, k, v, options)  # type: ignore[no-untyped-call]
         return out, lse
     return launch.forward(q, k, v, indices, band, scale, status, return_lse, False)[:2]
 

@@ -41,13 +41,19 @@ def scaled_dot_product_attention(
             raise NotImplementedError(f"{_NAME}: {name} is a nested tensor; use fulmen.Sequences.")
         if x.ndim < (3 if enable_gqa else 2):
             raise ValueError(f"{_NAME}: {name} has too few axes: it is {list(x.shape)}.")
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise ValueError(
+            f"{_NAME}: key must have query's dim and value's tokens, but query is "
+            f"{list(query.shape)}, key is {list(key.shape)} and value is {list(value.shape)}."
+        )
 
     rank = max(query.ndim, key.ndim, value.ndim)
     # Without grouped heads, the one leading axis of rank 3 is a batch, whose rows may differ in
     # their masks.
     has_heads = rank > 3 or enable_gqa
     q, k, v = (x if has_heads else x.unsqueeze(-3) for x in (query, key, value))
-    q, k, v = _match_heads(*(x[None] if x.ndim == 2 else x for x in (q, k, v)), enable_gqa)
+    q, k, v = (x[None] if x.ndim == 2 else x for x in (q, k, v))
+    q, k, v = _match_heads(q, k, v, enable_gqa)
     batch = _broadcast_batch(q, k, v)
 
     mask = masks.causal(align="top_left") if is_causal else None
