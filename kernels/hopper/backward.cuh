@@ -13,6 +13,8 @@ namespace fulmen::hopper::backward {
 
 constexpr bool kSplit = kRoles == Roles::kSplit;
 constexpr bool kSharedDq = kRoles == Roles::kSharedDq;
+// At S and its exponentials. It gains 3% at head dim 128, and loses as much at 64.
+constexpr bool kTakeTurns = !kSplit && kConfig.qk_dim > 64;
 constexpr int kUpdateParts = kConfig.qk_dim == 256 ? 2 : 1;
 constexpr int kLoaderRegisters = kSharedDq ? 24 : 32;
 constexpr int kDqRegisters = 64;
@@ -150,11 +152,11 @@ class Consumer {
       }
       pin(p), pin(dv_);
     }
+    turns_.pass();
     if constexpr (kDk) {
       start_product_with_transpose<kElement>(dp, values_.slot(), group_row(), stage.dout);
     }
     if constexpr (kDv) start_update<kElement, kUpdateParts>(dv_, p, stage.dout);
-    turns_.pass();
     if constexpr (!kDk) send_weights(p);
     if constexpr (!kDv) p = receive_weights();
 
@@ -270,7 +272,7 @@ class Consumer {
   Ring<ScoreTile, kConfig.ds_stages> scores_;
   Ring<Weights, 1> weights_;
   DqAdder adder_;
-  Turns<kSplit ? 1 : 2> turns_;
+  Turns<kTakeTurns ? 2 : 1> turns_;
   int warp_row_;
 
   int first_key_;  // Of the warpgroup.

@@ -17,27 +17,38 @@ constexpr int kLookahead = 2;
 // them, which takes no memory of their own and does not delay the next K and V.
 constexpr int kBlankStages = kKeyTile / kQueryTile;
 
+// The order of an item's steps, chosen so that blocks want the same queries at about the same time.
+// A single item walks down its tiles once for each head of the group. Those of a pair walk once,
+// and take all the heads at each tile.
+enum class Walk : int32_t { kSingle, kPairDown, kPairUp };
+
 // One tile of keys of one KV head. A step is one tile of queries of one head of its group.
 struct Item {
   Extent queries;
   Extent keys;
   int32_t kv_head;
   int32_t first_key;
-  int32_t first_tile;
-  int32_t direction;     // Through the query tiles: 1 or -1.
+  Span tiles;            // Of queries.
   int32_t steps;         // May be 0.
   int32_t first_record;  // Of the sequence's tile 0, in the group's first head.
+  Walk walk;
   bool is_end;
 };
 
 class Step {
  public:
-  FULMEN_INLINE explicit Step(const Item& item) : tile_(ptx::uniform(item.first_tile)) {}
+  FULMEN_INLINE explicit Step(const Item& item)
+      : tile_(item.walk == Walk::kPairUp ? item.tiles.begin : item.tiles.end - 1) {}
 
   FULMEN_INLINE void advance(const BackwardParameters& p, const Item& item) {
-    if (++member_ < p.geometry.group) return;
-    member_ = 0;
-    tile_ += item.direction;
+    if (item.walk == Walk::kSingle) {
+      if (--tile_ >= item.tiles.begin) return;
+      tile_ = item.tiles.end - 1;
+      ++member_;
+    } else if (++member_ == p.geometry.group) {
+      member_ = 0;
+      tile_ += item.walk == Walk::kPairUp ? 1 : -1;
+    }
   }
   FULMEN_INLINE int record(const BackwardParameters& p, const Item& item) const {
     return item.first_record + member_ * p.query_slots + tile_;
@@ -110,7 +121,7 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
   Ring values(shared.v, shared.v_gates);
   Scheduler scheduler(shared.queue);
 
-  const auto hand_out = [&](int unit, int slot, bool upwards) {
+  const auto hand_out = [&](int unit, int slot, Walk walk) {
     const TilePlace tile =
         place_of_slot<kPacked>(geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
     if (tile.tokens.empty()) return;
@@ -122,17 +133,12 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
     item.first_record =
         record_index(p, item.queries.batch, item.kv_head * geometry.group,
                      kPacked ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
-    const Span tiles = tiles_that_see(p, item, tile.tokens);
-    item.first_tile = upwards ? tiles.begin : tiles.end - 1;
-    item.direction = upwards ? 1 : -1;
-    item.steps = tiles.size() * geometry.group;
+    item.tiles = tiles_that_see(p, item, tile.tokens);
+    item.steps = item.tiles.size() * geometry.group;
+    item.walk = walk;
 
     scheduler.hand_out([&](const Item& item) {
       const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
-      if (ptx::elect()) {
-        start_prefetch<KeyTile>(p.k, place);
-        start_prefetch<ValueTile>(p.v, place);
-      }
       load_next(values, p.v, place);
       load_next(keys, p.k, place);
     });
@@ -148,8 +154,8 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
       job.unit += static_cast<int32_t>(p.paired_tickets / pairs);
     }
     ROLLED
-    for (bool upwards = false;; upwards = true) {
-      hand_out(job.unit, job.rank, upwards);
+    for (Walk walk = paired ? Walk::kPairDown : Walk::kSingle;; walk = Walk::kPairUp) {
+      hand_out(job.unit, job.rank, walk);
       if (!paired || 2 * job.rank + 1 >= slots) break;
       job.rank = slots - 1 - job.rank;
     }
@@ -171,8 +177,11 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
         const Place<kPacked> place = step.place(p, item);
         start_load(stage.q, p.q, place, queries.full());
         start_load(stage.dout, p.dout_map, place, queries.full());
-        ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, step.record(p, item)),
+        const int record = step.record(p, item);
+        ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, record),
                         sizeof(RecordFront), queries.full());
+        // The first key tile is the first to add to these sums, and would wait for them to arrive.
+        if (item.first_key == 0) ptx::prefetch_bytes(&dq_sums_at(p, record), sizeof(DqSums));
       }
       queries.advance();
     }

@@ -34,7 +34,7 @@ struct Place {
   }
 };
 
-// One thread calls these two. The barrier must have been told to expect the bytes.
+// One thread calls it. The barrier must have been told to expect the bytes.
 template <class Tile, bool kPacked>
 FULMEN_INLINE void start_load(Tile& tile, const TensorMap& map, const Place<kPacked>& place,
                               ptx::Barrier& barrier) {
@@ -42,12 +42,6 @@ FULMEN_INLINE void start_load(Tile& tile, const TensorMap& map, const Place<kPac
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
     ptx::load_box(tile.slabs[slab], map, place.of_slab(slab), barrier);
   }
-}
-
-template <class Tile, bool kPacked>
-FULMEN_INLINE void start_prefetch(const TensorMap& map, const Place<kPacked>& place) {
-  UNROLLED
-  for (int slab = 0; slab < Tile::kSlabs; ++slab) ptx::prefetch_box(map, place.of_slab(slab));
 }
 
 // A warp loads the ring's next tile.

@@ -31,17 +31,6 @@ FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<5> c, Ba
       : "memory");
 }
 
-// Brings a box into L2.
-FULMEN_INLINE void prefetch_box(const TensorMap& map, Coordinates<4> c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               FULMEN_AT4(c));
-}
-
-FULMEN_INLINE void prefetch_box(const TensorMap& map, Coordinates<5> c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               FULMEN_AT5(c));
-}
-
 FULMEN_INLINE void store_box(const TensorMap& map, Coordinates<4> c, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
@@ -61,13 +50,18 @@ FULMEN_INLINE void store_box(const TensorMap& map, Coordinates<5> c, const void*
 #undef FULMEN_AT4
 #undef FULMEN_AT5
 
-// Addresses and sizes of these two are multiples of 16.
+// Addresses and sizes of these three are multiples of 16.
 FULMEN_INLINE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
+}
+
+// Brings them into L2.
+FULMEN_INLINE void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Adds floats in shared memory to floats in global memory, each one atomically.

@@ -6,8 +6,9 @@
 namespace fulmen::hopper {
 namespace {
 
-// Of Q, dO and the sums of dQ in one section.
-constexpr int64_t kSectionBytes = 24 << 20;
+// Key tiles that start at different times share Q, dO and the sums of dQ only through L2. Above
+// this size for one KV head, walking in step as pairs do is the faster.
+constexpr int64_t kPairingBytes = 8 << 20;
 
 class Backward final : public Pass {
  public:
@@ -43,22 +44,18 @@ class Backward final : public Pass {
     const int64_t units = countable({p.batch, p.kv_heads, tiles}, "tiles of keys") / tiles;
     const int64_t pairs = ceil_div<int64_t>(tiles, 2);
 
-    // Pairs come out even only under a causal mask. The last units stay single, and go longest
-    // first, so that all blocks end together.
+    // The last units go longest first as one section, so that all blocks end together.
+    const int64_t last_units = is_uneven(p) ? ceil_div<int64_t>(multiprocessors(), tiles) : 0;
+
+    // Pairs come out even only under a causal mask.
     const bool is_causal = !p.is_packed() && !p.has_ranges() && is_uneven(p) &&
                            p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
-    const int64_t single_units = ceil_div<int64_t>(multiprocessors(), pairs);
-    const int64_t paired_units = is_causal ? greater<int64_t>(units - single_units, 0) : 0;
+    const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
+    const bool in_pairs = is_causal && int64_t{p.queries} * p.group() > kPairingBytes / row_bytes;
+    const int64_t paired_units = in_pairs ? greater<int64_t>(units - last_units, 0) : 0;
     paired_tickets_ = paired_units * pairs;
     tickets_ = paired_tickets_ + (units - paired_units) * tiles;
-
-    const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
-    const int64_t fitting = kSectionBytes / row_bytes / p.queries / p.group();
-    sections_ = make_sections(units - paired_units,
-                              is_causal      ? single_units
-                              : is_uneven(p) ? fitting
-                                             : 1,
-                              tiles);
+    sections_ = make_sections(units - paired_units, 1, tiles, last_units);
   }
 
   void load_kernels(const gpu::DeviceScope& scope) const override {

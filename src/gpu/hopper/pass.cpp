@@ -126,11 +126,14 @@ uint32_t Pass::countable(std::initializer_list<int64_t> factors, const char* thi
   return count;
 }
 
-Sections Pass::make_sections(int64_t units, int64_t units_per_section, int64_t ranks) {
+Sections Pass::make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
+                             int64_t last_units) {
   const int64_t size = clamp<int64_t>(units_per_section, 1, greater<int64_t>(units, 1));
+  const int64_t last_begin = greater<int64_t>(units - greater(last_units, size), 0) / size * size;
   return {.ranks = static_cast<uint32_t>(ranks),
-          .first_units = static_cast<uint32_t>(units % size),
-          .units = static_cast<uint32_t>(size)};
+          .units = static_cast<uint32_t>(size),
+          .last_begin = static_cast<uint32_t>(last_begin),
+          .last_units = static_cast<uint32_t>(units - last_begin)};
 }
 
 uint32_t Pass::blocks_for(uint32_t tickets) const {

@@ -55,7 +55,9 @@ class Pass : public Plan {
   int64_t slots(int32_t tokens, int tile) const;
   // Throws unless a kernel can count that many `things`.
   static uint32_t countable(std::initializer_list<int64_t> factors, const char* things);
-  static Sections make_sections(int64_t units, int64_t units_per_section, int64_t ranks);
+  // The last section has at least `last_units`.
+  static Sections make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
+                                int64_t last_units = 0);
   uint32_t blocks_for(uint32_t tickets) const;
 
  private:
