@@ -1,10 +1,10 @@
 // The blocks of counters that kernels claim work from: one for each sequence of kernels that may
 // run at the same time as another.
 #include <atomic>
-#include <compare>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "gpu/device.hpp"
@@ -25,7 +25,8 @@ struct Owner {
   bool captured = false;
   uint64_t capture = 0;
 
-  auto operator<=>(const Owner&) const = default;
+  auto fields() const { return std::tie(kind, stream, captured, capture); }
+  bool operator<(const Owner& other) const { return fields() < other.fields(); }
 };
 
 // Unlike std::thread::id, never used again: a thread's stream may still be running after it ends.

@@ -11,7 +11,8 @@ namespace fulmen {
 // Axes of q, k, v, out and their gradients.
 enum Axis { kBatch, kToken, kHead, kDim };
 
-constexpr int64_t kMaxExtent = 1'000'000'000;  // Of the batch, the tokens, the heads, the sequences.
+constexpr int64_t kMaxExtent =
+    1'000'000'000;  // Of the batch, the tokens, the heads, the sequences.
 constexpr int64_t kMaxHeadDim = 256;
 
 inline bool is_present(const fulmen_layout& layout) { return layout.dtype != FULMEN_ABSENT; }
