@@ -27,6 +27,8 @@ add_library(fulmen_objects OBJECT
   src/gpu/driver.cpp
   src/gpu/launch.cpp
   src/gpu/nvrtc.cpp
+  src/gpu/operand.cpp
+  src/gpu/pass.cpp
   src/gpu/sha256.cpp
   src/plan/plan.cpp
   src/problem/arguments.cpp

@@ -28,24 +28,20 @@ struct TilePlace {
   Span tokens;  // Of the tile, within the sequence. Empty if the slot is unused.
 };
 
-template <bool kPacked>
-FULMEN_INLINE Extent extent_of(const Packing& packing, int32_t sequence) {
-  if constexpr (kPacked) {
-    const Span tokens = packing.tokens_of(sequence);
-    return {0, tokens.begin, tokens.end - tokens.begin};
-  } else {
-    return {sequence, 0, packing.tokens};
-  }
+// Here and below, a feature that is a constant at the call generates no code when it is off.
+FULMEN_INLINE Extent extent_of(bool packed, const Packing& packing, int32_t sequence) {
+  if (!packed) return {sequence, 0, packing.tokens};
+  const Span tokens = packing.tokens_of(sequence);
+  return {0, tokens.begin, tokens.end - tokens.begin};
 }
 
-template <bool kPacked>
-FULMEN_INLINE TilePlace place_of_slot(const Packing& packing, int32_t batch, int32_t slot,
-                                      int32_t tile) {
+FULMEN_INLINE TilePlace place_of_slot(bool packed, const Packing& packing, int32_t batch,
+                                      int32_t slot, int32_t tile) {
   const auto has_begun = [&](int32_t n) { return first_slot(packing.start(n), n, tile) <= slot; };
-  const int32_t sequence = kPacked ? packing.last_where(has_begun) : batch;
-  const Extent extent = extent_of<kPacked>(packing, sequence);
-  const int32_t index = kPacked ? slot - first_slot(extent.start, sequence, tile) : slot;
-  if (kPacked && (index < 0 || index > extent.length / tile)) return {sequence, extent, {0, 0}};
+  const int32_t sequence = packed ? packing.last_where(has_begun) : batch;
+  const Extent extent = extent_of(packed, packing, sequence);
+  const int32_t index = packed ? slot - first_slot(extent.start, sequence, tile) : slot;
+  if (packed && (index < 0 || index > extent.length / tile)) return {sequence, extent, {0, 0}};
   return {sequence, extent, {index * tile, lesser(index * tile + tile, extent.length)}};
 }
 

@@ -7,11 +7,10 @@
 namespace fulmen {
 
 // The keys that one query of a sequence sees. A query past the end gets the last one's range.
-template <bool kRanges>
-FULMEN_INLINE Span visible_keys(const Geometry& geometry, const Band& band, const Extent& queries,
-                                int query) {
+FULMEN_INLINE Span visible_keys(bool ranges, const Geometry& geometry, const Band& band,
+                                const Extent& queries, int query) {
   const Span keys = band.keys_of(query);
-  if constexpr (!kRanges) return keys;
+  if (!ranges) return keys;
   const int token = queries.start + lesser(query, queries.length - 1);
   return intersect(keys, geometry.ranges.at(queries.batch, token));
 }
@@ -32,14 +31,13 @@ FULMEN_INLINE Span hull_over_warp(Span mine) {
 }
 
 // The whole warp calls it.
-template <bool kRanges>
-FULMEN_INLINE Reach reach_of(const Geometry& geometry, const Band& band, const Extent& queries,
-                             Span rows) {
-  if constexpr (!kRanges) return {band.keys_of_any(rows), band.keys_of_all(rows)};
+FULMEN_INLINE Reach reach_of(bool ranges, const Geometry& geometry, const Band& band,
+                             const Extent& queries, Span rows) {
+  if (!ranges) return {band.keys_of_any(rows), band.keys_of_all(rows)};
   Reach reach{{kLastPosition, 0}, {0, kLastPosition}};
   ROLLED
   for (int query = rows.begin + ptx::lane(); query < rows.end; query += 32) {
-    const Span keys = visible_keys<true>(geometry, band, queries, query);
+    const Span keys = visible_keys(true, geometry, band, queries, query);
     reach.all = intersect(reach.all, keys);
     if (keys.empty()) continue;
     reach.any = {lesser(reach.any.begin, keys.begin), greater(reach.any.end, keys.end)};

@@ -38,10 +38,24 @@ class Softmax {
   // Replaces the products in s by their weights. kFirst starts new rows.
   template <bool kFirst, int kColumns>
   FULMEN_INLINE void absorb(Accumulator<kColumns>& s, float scale) {
-    if constexpr (kFirst) reset();
-    bool unsettled = false;
+    exponentiate(s, settle<kFirst>(s, scale));
+  }
+
+  // A weight is exp2(s * factor + offset).
+  struct Exponent {
     float factor[2];
     float offset[2];
+  };
+
+  // The two halves of absorb(). All the branches are in the first. kExact treats every maximum as
+  // large, which fp32 needs.
+  template <bool kFirst, bool kExact = false, int kColumns>
+  FULMEN_INLINE Exponent settle(Accumulator<kColumns>& s, float scale) {
+    if constexpr (kFirst) reset();
+    const auto is_large = [&](int row) { return kExact || fabsf(reference_[row]) > kLargeScore; };
+    bool unsettled = false;
+    Exponent exponent;
+    auto& [factor, offset] = exponent;
     UNROLLED
     for (int row = 0; row < 2; ++row) {
       raise_peak(s, row);
@@ -59,14 +73,20 @@ class Softmax {
       }
       if (ptx::any(is_large(0) || is_large(1))) {
         UNROLLED
-        for (int row = 0; row < 2; ++row) subtract_exactly(s, row, scale, factor[row], offset[row]);
+        for (int row = 0; row < 2; ++row) {
+          subtract_exactly(s, row, is_large(row), scale, factor[row], offset[row]);
+        }
       }
     }
+    return exponent;
+  }
 
+  template <int kColumns>
+  FULMEN_INLINE void exponentiate(Accumulator<kColumns>& s, const Exponent& exponent) {
     UNROLLED
     for (int i = 0; i < s.kSize; ++i) {
       const int row = i / 2 % 2;
-      s.x[i] = ptx::exp2(fmaf(s.x[i], factor[row], offset[row]));
+      s.x[i] = ptx::exp2(fmaf(s.x[i], exponent.factor[row], exponent.offset[row]));
       sum_[row] += s.x[i];
     }
   }
@@ -81,9 +101,6 @@ class Softmax {
     return {max_score(row, scale), reference_[row], row_sum(sum_[row])};
   }
 
- private:
-  static constexpr float kSlack = 5.5F;  // Weights stay below 2^8.
-
   // The reference starts at the lowest finite value, not at -inf, so that a row that has seen only
   // hidden keys computes -inf - reference = -inf. A real score that low still gets its weight.
   FULMEN_INLINE void reset() {
@@ -95,7 +112,8 @@ class Softmax {
     }
   }
 
-  FULMEN_INLINE bool is_large(int row) const { return fabsf(reference_[row]) > kLargeScore; }
+ private:
+  static constexpr float kSlack = 5.5F;  // Weights stay below 2^8.
 
   FULMEN_INLINE float max_score(int row, float scale) const {
     return ptx::rounded_product(row_max(peak_[row]), scale);
@@ -118,9 +136,8 @@ class Softmax {
   }
 
   template <int kColumns>
-  FULMEN_INLINE void subtract_exactly(Accumulator<kColumns>& s, int row, float scale, float& factor,
-                                      float& offset) const {
-    const bool large = is_large(row);
+  FULMEN_INLINE void subtract_exactly(Accumulator<kColumns>& s, int row, bool large, float scale,
+                                      float& factor, float& offset) const {
     const float multiplier = large ? scale : 1.0F;
     const float subtrahend = large ? reference_[row] : 0.0F;
     UNROLLED

@@ -12,20 +12,25 @@ FULMEN_INLINE int64_t thread_in_grid() {
 }
 FULMEN_INLINE int64_t threads_in_grid() { return int64_t{gridDim.x} * kUtilityThreads; }
 
-extern "C" __global__ __launch_bounds__(kUtilityThreads) void fulmen_copy(
-    const __grid_constant__ CopyParameters p) {
+template <class T>
+FULMEN_INLINE void copy_rows(const CopyParameters& p) {
   const int64_t rows = int64_t{p.batch} * p.tokens * p.heads;
   for (int64_t row = thread_in_grid() / kCopyLanes; row < rows;
        row += threads_in_grid() / kCopyLanes) {
     const auto head = static_cast<int32_t>(row % p.heads);
     const auto token = static_cast<int32_t>(row / p.heads % p.tokens);
     const auto batch = static_cast<int32_t>(row / p.heads / p.tokens);
-    const uint16_t* __restrict__ from = p.from.at(batch, token, head);
-    uint16_t* __restrict__ to = p.to.at(batch, token, head);
+    const T* __restrict__ from = p.from.at<T>(batch, token, head);
+    T* __restrict__ to = p.to.at<T>(batch, token, head);
     for (int column = ptx::lane() % kCopyLanes; column < p.to.dim; column += kCopyLanes) {
       to[column * p.to.dim_stride] = column < p.from.dim ? from[column * p.from.dim_stride] : 0;
     }
   }
+}
+
+extern "C" __global__ __launch_bounds__(kUtilityThreads) void fulmen_copy(
+    const __grid_constant__ CopyParameters p) {
+  p.element_bytes == 4 ? copy_rows<uint32_t>(p) : copy_rows<uint16_t>(p);
 }
 
 FULMEN_INLINE bool is_covered(const Packing& packing, int32_t token) {
@@ -34,10 +39,11 @@ FULMEN_INLINE bool is_covered(const Packing& packing, int32_t token) {
 }
 
 // The whole warp calls it.
+template <class T>
 FULMEN_INLINE void clear_token(const TokenOutputs& outputs, int32_t batch, int32_t token) {
   for (const Rows& rows : outputs.rows) {
     for (int head = 0; rows.data != nullptr && head < outputs.heads; ++head) {
-      uint16_t* row = rows.at(batch, token, head);
+      T* row = rows.at<T>(batch, token, head);
       for (int column = ptx::lane(); column < rows.dim; column += 32) {
         row[column * rows.dim_stride] = 0;
       }
@@ -69,8 +75,10 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads) void fulmen_clear_uncov
           mine < tokens && (p.everything || !is_covered(packing, static_cast<int32_t>(mine))));
       for (int64_t at = first; lanes != 0; lanes >>= 1, at += warps) {
         if ((lanes & 1) == 0) continue;
-        clear_token(side, static_cast<int32_t>(at / packing.tokens),
-                    static_cast<int32_t>(at % packing.tokens));
+        const auto batch = static_cast<int32_t>(at / packing.tokens);
+        const auto token = static_cast<int32_t>(at % packing.tokens);
+        p.element_bytes == 4 ? clear_token<uint32_t>(side, batch, token)
+                             : clear_token<uint16_t>(side, batch, token);
       }
     }
   }

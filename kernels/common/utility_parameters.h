@@ -16,6 +16,7 @@ struct CopyParameters {
   int32_t batch;
   int32_t tokens;
   int32_t heads;
+  int32_t element_bytes;
 };
 
 // The outputs that are indexed by the tokens of q, or by those of k. Absent ones are null.
@@ -30,6 +31,7 @@ struct TokenOutputs {
 struct ClearParameters {
   TokenOutputs sides[2];
   int32_t batch;
+  int32_t element_bytes;
   bool everything;  // Take every token for uncovered.
   int32_t* status;
 };

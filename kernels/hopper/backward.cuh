@@ -176,38 +176,17 @@ class Consumer {
     return index;
   }
 
-  // The clamp holds the weights to 1 if the caller's maximum came from other roundings than these.
   FULMEN_INLINE void subtract_max(Scores& s, const RecordHeader& header) const {
-    record_at(p_, header.index).max.for_each([&](int row, int n, float max) {
-      const float difference = ptx::rounded_product(s.at(row, n), p_.scale) - max;
-      s.at(row, n) = difference > 0.0F ? 0.0F : difference;
-    });
+    record_at(p_, header.index).subtract_max(s, p_.scale);
   }
 
   FULMEN_INLINE void mask(Scores& s, const RecordHeader& header) const {
     const int first = first_key_ + warp_row_ % kGroupRows + row_in_warp(0);
-    if constexpr (kConfig.ranges) {
-      const auto* bounds = record_at(p_, header.index).bounds;
-      bounds[0].for_each([&](int row, int n, int begin) {
-        if (first + 8 * row < begin) s.at(row, n) = -ptx::infinity();
-      });
-      bounds[1].for_each([&](int row, int n, int end) {
-        if (first + 8 * row >= end) s.at(row, n) = -ptx::infinity();
-      });
-    } else {
-      UNROLLED
-      for (int row = 0; row < 2; ++row) {
-        const int key = first + 8 * row;
-        const Span band = header.first_row;
-        hide_outside(s, row, {key + 1 - band.end, key < header.keys ? key + 1 - band.begin : 0});
-      }
-    }
+    record_at(p_, header.index).mask(kConfig.ranges, s, header, first);
   }
 
   FULMEN_INLINE static NarrowScores to_weights(Scores& s, const RecordFront& record, float factor) {
-    record.log_sum.for_each([&](int row, int n, float log_sum) {
-      s.at(row, n) = ptx::exp2(fmaf(s.at(row, n), factor, -log_sum));
-    });
+    record.to_weights(s, factor);
     return narrow<kElement>(s);
   }
 

@@ -94,22 +94,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// The query tiles from the first to the last that sees one of `keys`. The whole warp calls it.
-FULMEN_INLINE Span tiles_that_see(const BackwardParameters& p, const Item& item, Span keys) {
-  const Span queries =
-      p.geometry.band.resolve(item.queries.length, item.keys.length).queries_of_any(keys);
-  if (queries.empty()) return {0, 0};
-  const Span tiles{queries.begin / kQueryTile, ceil_div(queries.end, kQueryTile)};
-  if constexpr (!kConfig.ranges) return tiles;
-  Span found{kLastPosition, 0};
-  ROLLED
-  for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += 32) {
-    if (intersect(record_at(p, item.first_record + tile).front.header.any, keys).empty()) continue;
-    found = {lesser(found.begin, tile), tile + 1};
-  }
-  return hull_over_warp(found);
-}
-
 // Turns tickets into items, and loads their keys and values.
 //
 // Under a causal mask a ticket can stand for two key tiles whose steps add up to the same for every
@@ -123,17 +107,19 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
 
   const auto hand_out = [&](int unit, int slot, Walk walk) {
     const TilePlace tile =
-        place_of_slot<kPacked>(geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
+        place_of_slot(kPacked, geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
     if (tile.tokens.empty()) return;
     Item& item = scheduler.draft();
     item.keys = tile.extent;
     item.kv_head = unit % geometry.kv_heads;
     item.first_key = tile.tokens.begin;
-    item.queries = extent_of<kPacked>(geometry.queries, tile.sequence);
+    item.queries = extent_of(kPacked, geometry.queries, tile.sequence);
     item.first_record =
         record_index(p, item.queries.batch, item.kv_head * geometry.group,
                      kPacked ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
-    item.tiles = tiles_that_see(p, item, tile.tokens);
+    const Band band = geometry.band.resolve(item.queries.length, item.keys.length);
+    item.tiles =
+        tiles_that_see<kQueryTile>(kConfig.ranges, p, band, item.first_record, tile.tokens);
     item.steps = item.tiles.size() * geometry.group;
     item.walk = walk;
 

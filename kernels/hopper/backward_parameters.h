@@ -3,6 +3,7 @@
 
 #include "common/element.h"
 #include "common/geometry.h"
+#include "common/record_header.h"
 #include "common/schedule.h"
 #include "common/tensor_map.h"
 #include "hopper/limits.h"
@@ -15,16 +16,6 @@ enum class Roles {
   kOwnDq,     // Two take 64 keys each and compute dK and dV. A third computes dQ.
   kSharedDq,  // The same two, which share dQ out between them, and have the third's registers.
   kSplit,     // One computes dV and one dK, of the same 64 keys. A third computes dQ.
-};
-
-// What the main kernel needs to know about a tile of queries, besides each row's statistics.
-struct alignas(16) RecordHeader {
-  int32_t is_exact;  // Some row's scores are too large for the fused exponent.
-  int32_t index;     // Of this record.
-  Span all;          // The keys that need no mask.
-  Span any;
-  Span first_row;  // The band of the tile's first query, not clipped to the keys.
-  int32_t keys;
 };
 
 struct BackwardConfig {
@@ -43,12 +34,8 @@ struct BackwardConfig {
 
   constexpr int key_tile() const { return roles == Roles::kSplit ? kGroupRows : 2 * kGroupRows; }
   constexpr int threads() const { return (roles == Roles::kSharedDq ? 3 : 4) * kGroupThreads; }
-  constexpr int record_bytes() const {
-    return static_cast<int>(sizeof(RecordHeader)) + query_tile * 4 * (ranges ? 5 : 3);
-  }
+  constexpr int record_bytes() const { return fulmen::record_bytes(query_tile, ranges); }
 };
-
-constexpr int kHelperThreads = 256;  // Of the kernels before and after the main one.
 
 struct BackwardParameters {
   TensorMap q;

@@ -68,16 +68,16 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
     const Sections::Job job = p.sections.job(ticket);
     const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
     const TilePlace tile =
-        place_of_slot<kPacked>(geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
+        place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
     if (tile.tokens.empty()) return;
 
     Item& item = scheduler.draft();
     item.head = job.unit % geometry.heads;
     item.first_query = tile.tokens.begin;
     item.queries = tile.extent;
-    item.keys = extent_of<kPacked>(geometry.keys, tile.sequence);
+    item.keys = extent_of(kPacked, geometry.keys, tile.sequence);
     item.band = geometry.band.resolve(item.queries.length, item.keys.length);
-    const Reach reach = reach_of<kConfig.ranges>(geometry, item.band, tile.extent, tile.tokens);
+    const Reach reach = reach_of(kConfig.ranges, geometry, item.band, tile.extent, tile.tokens);
     // Queries that see nothing get one block past the last key, which loads as zeros.
     item.first_key = reach.any.empty() ? item.keys.length : reach.any.begin;
     item.blocks = greater(ceil_div(reach.any.size(), kKeyTile), 1);
@@ -210,7 +210,7 @@ class Consumer {
     UNROLLED
     for (int row = 0; row < 2; ++row) {
       const int query = item.first_query + warp_row_ + row_in_warp(row);
-      const Span keys = visible_keys<kConfig.ranges>(p_.geometry, item.band, item.queries, query);
+      const Span keys = visible_keys(kConfig.ranges, p_.geometry, item.band, item.queries, query);
       hide_outside(s_, row, {keys.begin - first_key, greater(keys.end, 0) - first_key});
     }
   }

@@ -67,12 +67,12 @@ class Backward final : public Pass {
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
     char* workspace = static_cast<char*>(a.workspace);
     const BackwardParameters parameters{
-        .q = q_.map(a.q, workspace, config_.query_tile),
-        .k = k_.map(a.k, workspace, config_.key_tile()),
-        .v = v_.map(a.v, workspace, config_.key_tile()),
-        .dout_map = dout_.map(a.dout, workspace, config_.query_tile),
-        .dk = dk_.map(a.dk, workspace, kWarpRows),
-        .dv = dv_.map(a.dv, workspace, kWarpRows),
+        .q = map_of(q_, a.q, workspace, config_.query_tile),
+        .k = map_of(k_, a.k, workspace, config_.key_tile()),
+        .v = map_of(v_, a.v, workspace, config_.key_tile()),
+        .dout_map = map_of(dout_, a.dout, workspace, config_.query_tile),
+        .dk = map_of(dk_, a.dk, workspace, kWarpRows),
+        .dv = map_of(dv_, a.dv, workspace, kWarpRows),
         .out = out_.kernels(a.out, workspace),
         .dout = dout_.kernels(a.dout, workspace),
         .dq = dq_.kernels(a.dq, workspace),

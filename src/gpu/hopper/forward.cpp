@@ -38,17 +38,18 @@ class Forward final : public Pass {
   }
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
-    const ForwardParameters parameters{
-        .q = q_.map(a.q, a.workspace, config_.query_tile()),
-        .k = k_.map(a.k, a.workspace, config_.key_tile),
-        .v = v_.map(a.v, a.workspace, config_.key_tile),
-        .out_map = config_.staged_output ? out_.map(a.out, a.workspace, kWarpRows) : TensorMap{},
-        .out = out_.kernels(a.out, a.workspace),
-        .statistics = statistics(a),
-        .geometry = geometry(a),
-        .sections = sections_,
-        .tickets = {counter, tickets_},
-        .scale = problem().scale};
+    const ForwardParameters parameters{.q = map_of(q_, a.q, a.workspace, config_.query_tile()),
+                                       .k = map_of(k_, a.k, a.workspace, config_.key_tile),
+                                       .v = map_of(v_, a.v, a.workspace, config_.key_tile),
+                                       .out_map = config_.staged_output
+                                                      ? map_of(out_, a.out, a.workspace, kWarpRows)
+                                                      : TensorMap{},
+                                       .out = out_.kernels(a.out, a.workspace),
+                                       .statistics = statistics(a),
+                                       .geometry = geometry(a),
+                                       .sections = sections_,
+                                       .tickets = {counter, tickets_},
+                                       .scale = problem().scale};
     copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}});
     gpu::launch(kernel_, blocks_for(tickets_), a.stream, &parameters);
     copy_out(a, {{out_, a.out}});

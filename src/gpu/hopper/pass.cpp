@@ -1,143 +1,30 @@
 #include "gpu/hopper/pass.hpp"
 
-#include "gpu/hopper/programs.hpp"
+#include "hopper/limits.h"
 
 namespace fulmen::hopper {
 
-Pass::Pass(const Problem& problem)
-    : Plan(problem),
-      multiprocessors_(gpu::device_properties(problem.device_index).multiprocessors) {}
-
-void Pass::prepare() const { load_once(gpu::DeviceScope(problem().device_index)); }
-
-void Pass::run(const fulmen_arguments& arguments) const {
-  const gpu::DeviceScope scope(problem().device_index);
-  load_once(scope);
-  if (has_work()) attend(arguments, gpu::stream_counters(scope, arguments.stream));
-  // Last, since a repacked output is copied whole.
-  if (leaves_tokens_uncovered()) clear_uncovered(arguments);
-}
-
-void Pass::load_once(const gpu::DeviceScope& scope) const {
-  if (loaded_.load(std::memory_order_acquire)) return;
-  const std::lock_guard lock(loading_);
-  if (loaded_.load(std::memory_order_relaxed)) return;
-  const auto load_utility = [&](const char* entry) {
-    return gpu::load_kernel(scope, utility_program(), entry, kUtilityThreads, 0);
+TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows) {
+  const Rows rows = operand.kernels(data, workspace);
+  const auto extent = [&](Axis axis) {
+    return static_cast<uint64_t>(operand.layout().shape[axis]);
   };
-  if (has_work()) {
-    load_kernels(scope);
-    gpu::reserve_counters(scope);
-    if (!repacked_.empty()) copy_kernel_ = load_utility("fulmen_copy");
+  const auto bytes = [](int64_t stride) { return static_cast<uint64_t>(stride * 2); };
+  const uint64_t token_bytes = bytes(rows.token_stride);
+  gpu::TensorMapShape shape{
+      .data = rows.data,
+      .rank = 4,
+      .extents = {static_cast<uint64_t>(rows.dim), extent(kToken), extent(kHead), extent(kBatch)},
+      .stride_bytes = {token_bytes, bytes(rows.head_stride), bytes(rows.batch_stride)},
+      .box = {kSlabColumns, static_cast<uint32_t>(box_rows), 1, 1, 1}};
+  if (operand.is_packed()) {
+    shape.rank = 5;
+    shape.extents[1] = kPackedRows;
+    shape.extents[3] = shape.extents[4] = uint64_t{kPackedRows} + 1;
+    shape.stride_bytes[2] = token_bytes;
+    shape.stride_bytes[3] = kPackedWrapBytes - token_bytes;
   }
-  if (leaves_tokens_uncovered()) clear_kernel_ = load_utility("fulmen_clear_uncovered");
-  loaded_.store(true, std::memory_order_release);
-}
-
-bool Pass::has_work() const {
-  const Problem& p = problem();
-  return p.sequences > 0 && p.heads > 0 && p.queries > 0 && p.keys > 0;
-}
-
-Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
-  const Operand operand(layout, problem().is_packed(), workspace_);
-  if (operand.is_repacked()) repacked_.append(repacked_.empty() ? "" : ", ").append(name);
-  return operand;
-}
-
-void Pass::copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const {
-  for (const auto& [operand, data] : inputs) {
-    if (!operand.is_repacked()) continue;
-    copy(operand.copy(operand.callers(data), operand.kernels(data, arguments.workspace)),
-         arguments.stream);
-  }
-}
-
-void Pass::copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const {
-  for (const auto& [operand, data] : outputs) {
-    if (!operand.is_repacked()) continue;
-    copy(operand.copy(operand.kernels(data, arguments.workspace), operand.callers(data)),
-         arguments.stream);
-  }
-}
-
-void Pass::copy(const CopyParameters& parameters, void* stream) const {
-  const int64_t rows = int64_t{parameters.batch} * parameters.tokens * parameters.heads;
-  gpu::launch(copy_kernel_, utility_blocks(rows * kCopyLanes), stream, &parameters);
-}
-
-void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
-  const Problem& p = problem();
-  ClearParameters parameters{};
-  parameters.batch = p.batch;
-  parameters.everything = !has_work();
-  parameters.status = p.is_packed() ? arguments.status : nullptr;
-  auto& [of_queries, of_keys] = parameters.sides;
-  of_queries.packing = p.query_packing(arguments);
-  of_queries.status_bit = FULMEN_BAD_Q_SEQUENCES;
-  of_keys.packing = p.key_packing(arguments);
-  of_keys.status_bit = FULMEN_BAD_K_SEQUENCES;
-  name_outputs(arguments, of_queries, of_keys);
-  // A warp for each token, as far as the grid goes.
-  const int64_t tokens = int64_t{p.batch} * greater(p.queries, p.keys);
-  gpu::launch(clear_kernel_, utility_blocks(lesser(tokens, kMaxExtent) * 32), arguments.stream,
-              &parameters);
-}
-
-uint32_t Pass::utility_blocks(int64_t threads) const {
-  const int64_t resident = int64_t{multiprocessors_} * 2048 / kUtilityThreads;
-  return clamp<int64_t>(ceil_div<int64_t>(threads, kUtilityThreads), 1, resident);
-}
-
-Geometry Pass::geometry(const fulmen_arguments& arguments) const {
-  const Problem& p = problem();
-  return {.queries = p.query_packing(arguments),
-          .keys = p.key_packing(arguments),
-          .band = p.band,
-          .ranges = p.ranges(arguments),
-          .heads = p.heads,
-          .kv_heads = p.kv_heads,
-          .group = p.group()};
-}
-
-RowValues Pass::row_values(const fulmen_layout& layout, const float* data) {
-  return {const_cast<float*>(data), layout.strides[0], layout.strides[1], layout.strides[2]};
-}
-
-Statistics Pass::statistics(const fulmen_arguments& arguments) const {
-  const Problem& p = problem();
-  return {row_values(p.lse, arguments.lse), row_values(p.row_max, arguments.row_max),
-          row_values(p.row_sum, arguments.row_sum)};
-}
-
-int64_t Pass::slots(int32_t tokens, int tile) const {
-  return problem().is_packed() ? packed_slots(tokens, problem().sequences, tile)
-                               : ceil_div(tokens, tile);
-}
-
-uint32_t Pass::countable(std::initializer_list<int64_t> factors, const char* things) {
-  constexpr int64_t kLimit = int64_t{1} << 30;
-  int64_t count = 1;
-  for (const int64_t factor : factors) count = lesser(count * factor, kLimit + 1);
-  if (count > kLimit) {
-    fail(FULMEN_UNSUPPORTED, "the problem has more than 2^30 ", things,
-         ", over all its sequences and heads. Split the batch");
-  }
-  return count;
-}
-
-Sections Pass::make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
-                             int64_t last_units) {
-  const int64_t size = clamp<int64_t>(units_per_section, 1, greater<int64_t>(units, 1));
-  const int64_t last_begin = greater<int64_t>(units - greater(last_units, size), 0) / size * size;
-  return {.ranks = static_cast<uint32_t>(ranks),
-          .units = static_cast<uint32_t>(size),
-          .last_begin = static_cast<uint32_t>(last_begin),
-          .last_units = static_cast<uint32_t>(units - last_begin)};
-}
-
-uint32_t Pass::blocks_for(uint32_t tickets) const {
-  return lesser<uint32_t>(tickets, multiprocessors_);
+  return gpu::encode_tensor_map(shape);
 }
 
 }  // namespace fulmen::hopper

@@ -1,81 +1,19 @@
-// What the forward and the backward plan have in common: everything around the attention kernels.
+// What the Hopper forward and backward plans have in common.
 #pragma once
 
-#include <atomic>
-#include <initializer_list>
 #include <memory>
-#include <mutex>
-#include <string>
 
-#include "common/geometry.h"
-#include "common/schedule.h"
-#include "gpu/device.hpp"
-#include "gpu/hopper/operand.hpp"
-#include "plan/plan.hpp"
+#include "common/tensor_map.h"
+#include "gpu/pass.hpp"
 
 namespace fulmen::hopper {
 
-class Pass : public Plan {
- public:
-  size_t workspace_bytes() const final { return workspace_.bytes(); }
-  void prepare() const final;
-  void run(const fulmen_arguments& arguments) const final;
+using gpu::is_uneven;
+using gpu::Operand;
+using gpu::Pass;
 
- protected:
-  struct Bound {
-    const Operand& operand;
-    const void* data;
-  };
-
-  explicit Pass(const Problem& problem);
-
-  // Called once, and only if there is work.
-  virtual void load_kernels(const gpu::DeviceScope& scope) const = 0;
-  // Called only if there is work.
-  virtual void attend(const fulmen_arguments& arguments, uint32_t* counter) const = 0;
-  // Sets the tensors of `outputs`, for the tokens of q and of k.
-  virtual void name_outputs(const fulmen_arguments& arguments, TokenOutputs& of_queries,
-                            TokenOutputs& of_keys) const = 0;
-
-  // Whether any query can have a key.
-  bool has_work() const;
-  int32_t multiprocessors() const { return multiprocessors_; }
-
-  Operand make_operand(const char* name, const fulmen_layout& layout);
-  size_t reserve(std::initializer_list<int64_t> factors) { return workspace_.reserve(factors); }
-  const std::string& repacked() const { return repacked_; }
-  void copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const;
-  void copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const;
-
-  Geometry geometry(const fulmen_arguments& arguments) const;
-  Statistics statistics(const fulmen_arguments& arguments) const;
-  static RowValues row_values(const fulmen_layout& layout, const float* data);
-
-  // The tile slots of one head of one batch entry.
-  int64_t slots(int32_t tokens, int tile) const;
-  // Throws unless a kernel can count that many `things`.
-  static uint32_t countable(std::initializer_list<int64_t> factors, const char* things);
-  // The last section has at least `last_units`.
-  static Sections make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
-                                int64_t last_units = 0);
-  uint32_t blocks_for(uint32_t tickets) const;
-
- private:
-  void load_once(const gpu::DeviceScope& scope) const;
-  void copy(const CopyParameters& parameters, void* stream) const;
-  void clear_uncovered(const fulmen_arguments& arguments) const;
-  bool leaves_tokens_uncovered() const { return problem().is_packed() || !has_work(); }
-  uint32_t utility_blocks(int64_t threads) const;
-
-  int32_t multiprocessors_;
-  WorkspaceLayout workspace_;
-  std::string repacked_;
-
-  mutable std::mutex loading_;
-  mutable std::atomic<bool> loaded_ = false;
-  mutable gpu::Kernel copy_kernel_;
-  mutable gpu::Kernel clear_kernel_;
-};
+// `data` is the caller's pointer.
+TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows);
 
 std::unique_ptr<Plan> make_forward(const Problem& problem);
 std::unique_ptr<Plan> make_backward(const Problem& problem);

@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "gpu/hopper/pass.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "problem/error.hpp"
 
@@ -32,8 +33,7 @@ Structure structure_of(const Problem& problem) {
     dims = candidate;
     break;
   }
-  return {problem.dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16, dims,
-          problem.is_packed(), problem.has_ranges()};
+  return {gpu::element_of(problem), dims, problem.is_packed(), problem.has_ranges()};
 }
 
 // Shared memory for tiles. The rest holds barriers, work items and statistics.
@@ -122,11 +122,6 @@ std::string source_of(const char* pass, const char* type, const Config& config,
 
 }  // namespace
 
-bool is_uneven(const Problem& p) {
-  const Band band = p.band.resolve(p.queries, p.keys);
-  return p.is_packed() || p.has_ranges() || band.keys_of_all({0, p.queries}).size() < p.keys;
-}
-
 ForwardConfig forward_config(const Problem& problem) {
   const Structure structure = structure_of(problem);
   const bool three = most_consumers(structure.dims) == 3 && fills_three_consumers(problem);
@@ -156,10 +151,8 @@ gpu::Program program_of(const BackwardConfig& c) {
           kArch};
 }
 
-gpu::Program utility_program() { return {"utility", "#include \"common/utility.cuh\"\n", kArch}; }
-
 std::vector<gpu::Program> all_programs() {
-  std::vector<gpu::Program> programs{utility_program()};
+  std::vector<gpu::Program> programs{gpu::utility_program(kArch)};
   for (const Element element : {Element::kFloat16, Element::kBfloat16}) {
     for (const HeadDims dims : kHeadDims) {
       for (int features = 0; features < 4; ++features) {

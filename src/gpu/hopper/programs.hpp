@@ -11,14 +11,10 @@
 
 namespace fulmen::hopper {
 
-// Whether the tiles of a head can differ in how much work they are.
-bool is_uneven(const Problem& problem);
-
 ForwardConfig forward_config(const Problem& problem);
 BackwardConfig backward_config(const Problem& problem);
 
 gpu::Program program_of(const ForwardConfig& config);
 gpu::Program program_of(const BackwardConfig& config);
-gpu::Program utility_program();
 
 }  // namespace fulmen::hopper

@@ -1,0 +1,161 @@
+#include "gpu/pass.hpp"
+
+#include "problem/error.hpp"
+
+namespace fulmen::gpu {
+
+bool is_uneven(const Problem& p) {
+  const Band band = p.band.resolve(p.queries, p.keys);
+  return p.is_packed() || p.has_ranges() || band.keys_of_all({0, p.queries}).size() < p.keys;
+}
+
+Element element_of(const Problem& problem) {
+  if (problem.dtype == FULMEN_FLOAT32) return Element::kFloat32;
+  return problem.dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16;
+}
+
+std::string arch_of(const DeviceProperties& device) {
+  return concat("sm_", device.major, device.minor, device.major == 9 ? "a" : "");
+}
+
+Program utility_program(const std::string& arch) {
+  return {"utility", "#include \"common/utility.cuh\"\n", arch};
+}
+
+Pass::Pass(const Problem& problem)
+    : Plan(problem), device_(device_properties(problem.device_index)) {}
+
+void Pass::prepare() const { load_once(DeviceScope(problem().device_index)); }
+
+void Pass::run(const fulmen_arguments& arguments) const {
+  const DeviceScope scope(problem().device_index);
+  load_once(scope);
+  if (has_work()) attend(arguments, stream_counters(scope, arguments.stream));
+  // Last, since a repacked output is copied whole.
+  if (leaves_tokens_uncovered()) clear_uncovered(arguments);
+}
+
+void Pass::load_once(const DeviceScope& scope) const {
+  if (loaded_.load(std::memory_order_acquire)) return;
+  const std::lock_guard lock(loading_);
+  if (loaded_.load(std::memory_order_relaxed)) return;
+  const auto load_utility = [&](const char* entry) {
+    return load_kernel(scope, utility_program(arch_of(device_)), entry, kUtilityThreads, 0);
+  };
+  if (has_work()) {
+    load_kernels(scope);
+    reserve_counters(scope);
+    if (!repacked_.empty()) copy_kernel_ = load_utility("fulmen_copy");
+  }
+  if (leaves_tokens_uncovered()) clear_kernel_ = load_utility("fulmen_clear_uncovered");
+  loaded_.store(true, std::memory_order_release);
+}
+
+bool Pass::has_work() const {
+  const Problem& p = problem();
+  return p.sequences > 0 && p.heads > 0 && p.queries > 0 && p.keys > 0;
+}
+
+Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
+  const Operand operand(layout, problem().is_packed(), workspace_);
+  if (operand.is_repacked()) repacked_.append(repacked_.empty() ? "" : ", ").append(name);
+  return operand;
+}
+
+void Pass::copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const {
+  for (const auto& [operand, data] : inputs) {
+    if (!operand.is_repacked()) continue;
+    copy(operand.copy(operand.callers(data), operand.kernels(data, arguments.workspace)),
+         arguments.stream);
+  }
+}
+
+void Pass::copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const {
+  for (const auto& [operand, data] : outputs) {
+    if (!operand.is_repacked()) continue;
+    copy(operand.copy(operand.kernels(data, arguments.workspace), operand.callers(data)),
+         arguments.stream);
+  }
+}
+
+void Pass::copy(const CopyParameters& parameters, void* stream) const {
+  const int64_t rows = int64_t{parameters.batch} * parameters.tokens * parameters.heads;
+  launch(copy_kernel_, utility_blocks(rows * kCopyLanes), stream, &parameters);
+}
+
+void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
+  const Problem& p = problem();
+  ClearParameters parameters{};
+  parameters.batch = p.batch;
+  parameters.element_bytes = bytes_of(element_of(p));
+  parameters.everything = !has_work();
+  parameters.status = p.is_packed() ? arguments.status : nullptr;
+  auto& [of_queries, of_keys] = parameters.sides;
+  of_queries.packing = p.query_packing(arguments);
+  of_queries.status_bit = FULMEN_BAD_Q_SEQUENCES;
+  of_keys.packing = p.key_packing(arguments);
+  of_keys.status_bit = FULMEN_BAD_K_SEQUENCES;
+  name_outputs(arguments, of_queries, of_keys);
+  // A warp for each token, as far as the grid goes.
+  const int64_t tokens = int64_t{p.batch} * greater(p.queries, p.keys);
+  launch(clear_kernel_, utility_blocks(lesser(tokens, kMaxExtent) * 32), arguments.stream,
+         &parameters);
+}
+
+uint32_t Pass::utility_blocks(int64_t threads) const {
+  const int64_t resident = int64_t{multiprocessors()} * 2048 / kUtilityThreads;
+  return clamp<int64_t>(ceil_div<int64_t>(threads, kUtilityThreads), 1, resident);
+}
+
+Geometry Pass::geometry(const fulmen_arguments& arguments) const {
+  const Problem& p = problem();
+  return {.queries = p.query_packing(arguments),
+          .keys = p.key_packing(arguments),
+          .band = p.band,
+          .ranges = p.ranges(arguments),
+          .heads = p.heads,
+          .kv_heads = p.kv_heads,
+          .group = p.group()};
+}
+
+RowValues Pass::row_values(const fulmen_layout& layout, const float* data) {
+  return {const_cast<float*>(data), layout.strides[0], layout.strides[1], layout.strides[2]};
+}
+
+Statistics Pass::statistics(const fulmen_arguments& arguments) const {
+  const Problem& p = problem();
+  return {row_values(p.lse, arguments.lse), row_values(p.row_max, arguments.row_max),
+          row_values(p.row_sum, arguments.row_sum)};
+}
+
+int64_t Pass::slots(int32_t tokens, int tile) const {
+  return problem().is_packed() ? packed_slots(tokens, problem().sequences, tile)
+                               : ceil_div(tokens, tile);
+}
+
+uint32_t Pass::countable(std::initializer_list<int64_t> factors, const char* things) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  int64_t count = 1;
+  for (const int64_t factor : factors) count = lesser(count * factor, kLimit + 1);
+  if (count > kLimit) {
+    fail(FULMEN_UNSUPPORTED, "the problem has more than 2^30 ", things,
+         ", over all its sequences and heads. Split the batch");
+  }
+  return count;
+}
+
+Sections Pass::make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
+                             int64_t last_units) {
+  const int64_t size = clamp<int64_t>(units_per_section, 1, greater<int64_t>(units, 1));
+  const int64_t last_begin = greater<int64_t>(units - greater(last_units, size), 0) / size * size;
+  return {.ranks = static_cast<uint32_t>(ranks),
+          .units = static_cast<uint32_t>(size),
+          .last_begin = static_cast<uint32_t>(last_begin),
+          .last_units = static_cast<uint32_t>(units - last_begin)};
+}
+
+uint32_t Pass::blocks_for(uint32_t tickets) const {
+  return lesser<uint32_t>(tickets, multiprocessors());
+}
+
+}  // namespace fulmen::gpu

@@ -1,0 +1,90 @@
+// What all GPU plans have in common: everything around the attention kernels.
+#pragma once
+
+#include <atomic>
+#include <initializer_list>
+#include <mutex>
+#include <string>
+
+#include "common/geometry.h"
+#include "common/schedule.h"
+#include "gpu/device.hpp"
+#include "gpu/operand.hpp"
+#include "plan/plan.hpp"
+
+namespace fulmen::gpu {
+
+// Whether the tiles of a head can differ in how much work they are.
+bool is_uneven(const Problem& problem);
+
+Element element_of(const Problem& problem);
+
+// The architecture that NVRTC compiles for, as "sm_86".
+std::string arch_of(const DeviceProperties& device);
+
+Program utility_program(const std::string& arch);
+
+class Pass : public Plan {
+ public:
+  size_t workspace_bytes() const final { return workspace_.bytes(); }
+  void prepare() const final;
+  void run(const fulmen_arguments& arguments) const final;
+
+ protected:
+  struct Bound {
+    const Operand& operand;
+    const void* data;
+  };
+
+  explicit Pass(const Problem& problem);
+
+  // Called once, and only if there is work.
+  virtual void load_kernels(const DeviceScope& scope) const = 0;
+  // Called only if there is work.
+  virtual void attend(const fulmen_arguments& arguments, uint32_t* counter) const = 0;
+  // Sets the tensors of `outputs`, for the tokens of q and of k.
+  virtual void name_outputs(const fulmen_arguments& arguments, TokenOutputs& of_queries,
+                            TokenOutputs& of_keys) const = 0;
+
+  // Whether any query can have a key.
+  bool has_work() const;
+  const DeviceProperties& device() const { return device_; }
+  int32_t multiprocessors() const { return device_.multiprocessors; }
+
+  Operand make_operand(const char* name, const fulmen_layout& layout);
+  size_t reserve(std::initializer_list<int64_t> factors) { return workspace_.reserve(factors); }
+  const std::string& repacked() const { return repacked_; }
+  void copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const;
+  void copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const;
+
+  Geometry geometry(const fulmen_arguments& arguments) const;
+  Statistics statistics(const fulmen_arguments& arguments) const;
+  static RowValues row_values(const fulmen_layout& layout, const float* data);
+
+  // The tile slots of one head of one batch entry.
+  int64_t slots(int32_t tokens, int tile) const;
+  // Throws unless a kernel can count that many `things`.
+  static uint32_t countable(std::initializer_list<int64_t> factors, const char* things);
+  // The last section has at least `last_units`.
+  static Sections make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
+                                int64_t last_units = 0);
+  uint32_t blocks_for(uint32_t tickets) const;
+
+ private:
+  void load_once(const DeviceScope& scope) const;
+  void copy(const CopyParameters& parameters, void* stream) const;
+  void clear_uncovered(const fulmen_arguments& arguments) const;
+  bool leaves_tokens_uncovered() const { return problem().is_packed() || !has_work(); }
+  uint32_t utility_blocks(int64_t threads) const;
+
+  const DeviceProperties& device_;
+  WorkspaceLayout workspace_;
+  std::string repacked_;
+
+  mutable std::mutex loading_;
+  mutable std::atomic<bool> loaded_ = false;
+  mutable Kernel copy_kernel_;
+  mutable Kernel clear_kernel_;
+};
+
+}  // namespace fulmen::gpu
