@@ -21,7 +21,7 @@ def checkout(tmp_path):
     python = root / ".venv/bin/python"
     python.write_text(f"""#!/bin/sh
 case "$*" in
-  "-m pip install"*) echo "$4" >>installs; test ! -e broken ;;
+  "-m pip install"*) echo "$5" >>installs; test ! -e broken ;;
   "-m pip"*) ;;
   *) exec {shlex.quote(sys.executable)} "$@" ;;
 esac
