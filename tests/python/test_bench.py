@@ -16,8 +16,6 @@ from fulmen.bench.results import Cell, Row
 from fulmen.bench.runner import Runner
 from fulmen.bench.workloads import Workload
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def small(group="cpu", dtype="fp32", **fields):
     sizes = {"batch": 2, "seq": 150, "heads": (4, 2), "dim": (64, 64)}
@@ -90,7 +88,7 @@ def test_the_check_knows_padding_bias_and_dropout(fields):
     assert [row.cells["sdpa"].reason for row in rows] == [None, None]
 
 
-@needs_cuda
+@pytest.mark.cuda
 def test_device_time_is_measured_cuda():
     runner = Runner([Fulmen(), peers("cuda")[1]], "cuda", ["forward", "backward"], 1)
 
@@ -171,7 +169,6 @@ def test_a_wrong_result_from_fulmen_fails_the_run(monkeypatch, capsys):
     assert "WRONG RESULT: out is off" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_memory_counts_temporaries_and_not_results(device):
     class Wasteful(Contender):
         name = "wasteful"
