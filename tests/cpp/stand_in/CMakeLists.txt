@@ -1,5 +1,5 @@
 # A test that links this gets it in place of the machine's driver: the loader matches by soname.
-add_library(stand_in_driver SHARED driver.cpp)
+add_library(stand_in_driver SHARED driver.cpp idle_device.cpp)
 target_include_directories(stand_in_driver PUBLIC
   .. "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/kernels")
 set_target_properties(stand_in_driver PROPERTIES

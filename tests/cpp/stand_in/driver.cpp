@@ -1,15 +1,15 @@
 #include "stand_in/driver.hpp"
 
-#include <elf.h>
-
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstring>
 #include <list>
 #include <map>
 #include <mutex>
+#include <stdexcept>
 #include <string>
+
+#include "stand_in/device.hpp"
 
 namespace fulmen::gpu::cu {
 namespace {
@@ -24,10 +24,12 @@ constexpr Result kInvalidImage = 200;
 constexpr Result kInvalidContext = 201;
 constexpr Result kInvalidHandle = 400;
 constexpr Result kNotFound = 500;
+constexpr Result kLaunchFailed = 719;
 constexpr Result kCaptureUnsupported = 900;
 constexpr Enum kCaptureInvalidated = 2;
 
 struct Function {
+  const void* kernel = nullptr;
   int device = kNoContext;
   bool loaded = false;
   int shared_bytes = 48 * 1024;
@@ -35,7 +37,7 @@ struct Function {
 
 struct Module {
   int device;
-  std::string image;
+  void* code;
   std::map<std::string, Function> functions;
 };
 
@@ -49,12 +51,12 @@ struct Fill {
 
 std::mutex mutex;
 stand_in::State state;
-std::array<int, 2> contexts{0, 1};  // A context handle points to its device's ordinal.
+std::map<int, int> contexts;  // A context handle points to its device's ordinal.
 std::list<Module> modules;
-std::list<std::vector<uint32_t>> memory;
 std::vector<Fill> pending_fills;
 thread_local std::vector<Handle> context_stack;
 thread_local Enum capture_mode = 0;
+thread_local std::map<Result, std::string> error_texts;
 
 int current_device() {
   return context_stack.empty() ? kNoContext : *static_cast<int*>(context_stack.back());
@@ -78,11 +80,23 @@ Result check_unsafe_call() {
   return banned ? spoil(*state.global_capture) : kSuccess;
 }
 
+template <class Work>
+Result attempt(Result failure, Work work) {
+  try {
+    work();
+    return kSuccess;
+  } catch (const std::runtime_error& error) {
+    error_texts[failure] = error.what();
+    return failure;
+  }
+}
+
 }  // namespace
 
 extern "C" {
 
 Result cuInit(unsigned /*flags*/) {
+  if (const Result result = attempt(kNoDevice, stand_in::devices)) return result;
   state.initialised = state.init_result == kSuccess;
   return state.init_result;
 }
@@ -99,13 +113,13 @@ Result cuGetErrorName(Result error, const char** name) {
   return kSuccess;
 }
 
-Result cuGetErrorString(Result /*error*/, const char** text) {
-  *text = "refused";
+Result cuGetErrorString(Result error, const char** text) {
+  *text = error_texts.contains(error) ? error_texts[error].c_str() : "refused";
   return kSuccess;
 }
 
 Result cuDeviceGetCount(int* count) {
-  *count = contexts.size();
+  *count = static_cast<int>(stand_in::devices().size());
   return state.initialised ? kSuccess : kNotInitialized;
 }
 
@@ -115,22 +129,24 @@ Result cuDeviceGet(int* device, int ordinal) {
 }
 
 Result cuDeviceGetName(char* name, int capacity, int device) {
-  std::snprintf(name, capacity, "Stand-in %d", device);
+  std::snprintf(name, capacity, "%s %d", stand_in::devices().at(device).name, device);
   return kSuccess;
 }
 
 Result cuDeviceGetAttribute(int* value, Enum attribute, int device) {
-  const std::map<Enum, int> values{{kDeviceMajor, 9},
-                                   {kDeviceMinor, 0},
-                                   {kDeviceMultiprocessors, device == 0 ? 132 : 114},
-                                   {kDeviceSharedBytesOptIn, stand_in::kSharedBytes}};
+  const stand_in::Properties& properties = stand_in::devices().at(device);
+  const std::map<Enum, int> values{{kDeviceMajor, properties.major},
+                                   {kDeviceMinor, properties.minor},
+                                   {kDeviceMultiprocessors, properties.multiprocessors},
+                                   {kDeviceSharedBytesOptIn, properties.shared_bytes}};
   if (!values.contains(attribute)) return kInvalidValue;
   *value = values.at(attribute);
   return kSuccess;
 }
 
 Result cuDevicePrimaryCtxRetain(Handle* context, int device) {
-  *context = &contexts.at(device);
+  const std::lock_guard lock(mutex);
+  *context = &contexts.try_emplace(device, device).first->second;
   return kSuccess;
 }
 
@@ -152,14 +168,13 @@ Result cuCtxPopCurrent_v2(Handle* context) {
 }
 
 Result cuModuleLoadData(Handle* loaded, const void* image) {
+  void* code = nullptr;
+  const Result loading = attempt(kInvalidImage, [&] { code = stand_in::load_code(image); });
   const std::lock_guard lock(mutex);
   if (const Result result = check_unsafe_call()) return result;
-  Elf64_Ehdr header;
-  std::memcpy(&header, image, sizeof(header));
-  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return kInvalidImage;
+  if (loading != kSuccess) return loading;
   ++state.modules_loaded;
-  // The names of the sections lie before their headers.
-  modules.push_back({current_device(), {static_cast<const char*>(image), header.e_shoff}, {}});
+  modules.push_back({current_device(), code, {}});
   *loaded = &modules.back();
   return kSuccess;
 }
@@ -167,7 +182,9 @@ Result cuModuleLoadData(Handle* loaded, const void* image) {
 Result cuModuleGetFunction(Handle* function, Handle loaded, const char* name) {
   const std::lock_guard lock(mutex);
   Module& owner = *static_cast<Module*>(loaded);
-  if (owner.image.find(std::string(".text.") + name + '\0') == std::string::npos) return kNotFound;
+  const void* kernel = stand_in::find_kernel(owner.code, name);
+  if (kernel == nullptr) return kNotFound;
+  owner.functions[name].kernel = kernel;
   owner.functions[name].device = owner.device;
   *function = &owner.functions[name];
   return kSuccess;
@@ -181,10 +198,12 @@ Result cuFuncLoad(Handle function) {
 
 Result cuFuncSetAttribute(Handle function, Enum attribute, int value) {
   const std::lock_guard lock(mutex);
-  if (attribute != kFunctionDynamicSharedBytes || value > stand_in::kSharedBytes) {
+  Function& kernel = *static_cast<Function*>(function);
+  if (attribute != kFunctionDynamicSharedBytes ||
+      value > stand_in::devices().at(kernel.device).shared_bytes) {
     return kInvalidValue;
   }
-  static_cast<Function*>(function)->shared_bytes = value;
+  kernel.shared_bytes = value;
   return kSuccess;
 }
 
@@ -212,7 +231,9 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** para
   std::memcpy(&first_word, parameters[0], sizeof(first_word));
   state.launches.push_back({device, config->stream, function, config->grid[0], config->block[0],
                             config->shared_bytes, early, first_word});
-  return kSuccess;
+  return attempt(kLaunchFailed, [&] {
+    stand_in::run_kernel(kernel.kernel, state.launches.back(), parameters[0]);
+  });
 }
 
 Result cuTensorMapEncodeTiled(TensorMap* map, Enum dtype, uint32_t rank, void* data,
@@ -230,8 +251,9 @@ Result cuTensorMapEncodeTiled(TensorMap* map, Enum dtype, uint32_t rank, void* d
     valid = extents[axis] - 1 < uint64_t{1} << 32 && box[axis] - 1 < 256 && steps[axis] == 1 &&
             stride % 16 == 0 && stride < uint64_t{1} << 40;
   }
-  *map = {{address, rank}};
-  return valid ? kSuccess : kInvalidValue;
+  if (!valid) return kInvalidValue;
+  *map = stand_in::encode(data, rank, extents, stride_bytes, box);
+  return kSuccess;
 }
 
 Result cuMemAlloc_v2(uint64_t* address, size_t bytes) {
@@ -239,7 +261,7 @@ Result cuMemAlloc_v2(uint64_t* address, size_t bytes) {
   if (const Result result = check_unsafe_call()) return result;
   if (state.out_of_memory) return kOutOfMemory;
   ++state.allocations;
-  *address = reinterpret_cast<uintptr_t>(memory.emplace_back(bytes / 4, 0xffffffff).data());
+  *address = reinterpret_cast<uintptr_t>(stand_in::allocate(bytes));
   return kSuccess;
 }
 

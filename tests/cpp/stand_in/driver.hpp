@@ -1,5 +1,5 @@
-// A stand-in for libcuda.so.1 with two H100s. It runs no kernel: it records what it is asked to do,
-// and refuses what the driver's manual forbids.
+// A stand-in for libcuda.so.1. It records what it is asked to do, refuses what the driver's manual
+// forbids, and leaves the rest to an implementation of device.hpp.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,50 @@
+find_program(FULMEN_EMULATOR_COMPILER g++ DOC "The GCC that compiles kernels for the emulator")
+if(CMAKE_CROSSCOMPILING OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
+   OR NOT FULMEN_EMULATOR_COMPILER)
+  message(STATUS "The kernel emulator is left out: it needs x86-64 and g++")
+  return()
+endif()
+
+find_package(GTest REQUIRED)
+include(GoogleTest)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+include_directories(. ../cpp)
+
+add_library(emulator_driver SHARED
+  runtime/compiler.cpp
+  runtime/copy.cpp
+  runtime/device.cpp
+  runtime/fiber.cpp
+  runtime/grid.cpp
+  runtime/matrix.cpp
+  runtime/memory.cpp
+  runtime/sync.cpp
+  ../cpp/stand_in/driver.cpp
+  "${PROJECT_SOURCE_DIR}/src/gpu/cache.cpp"
+  "${PROJECT_SOURCE_DIR}/src/gpu/sha256.cpp")
+target_include_directories(emulator_driver PRIVATE
+  $<TARGET_PROPERTY:fulmen_objects,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_options(emulator_driver PRIVATE -O2 -march=x86-64-v3 -fno-semantic-interposition)
+target_link_libraries(emulator_driver PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(runtime/compiler.cpp PROPERTIES COMPILE_DEFINITIONS
+  "EMULATOR_COMPILER=\"${FULMEN_EMULATOR_COMPILER}\";\
+EMULATOR_HEADERS=\"${CMAKE_CURRENT_SOURCE_DIR}/device\"")
+set_target_properties(emulator_driver PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY lib)
+
+add_library(emulator_nvrtc SHARED runtime/nvrtc.cpp)
+set_target_properties(emulator_nvrtc PROPERTIES
+  OUTPUT_NAME nvrtc SOVERSION 13 LIBRARY_OUTPUT_DIRECTORY lib)
+
+configure_file(emulate.in emulate @ONLY
+  FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ
+                   WORLD_EXECUTE)
+
+# These link no driver, so they run on whichever one they find.
+add_library(gpu_test_support OBJECT
+  tests/gpu.cpp ../cpp/cpu/array.cpp ../cpp/cpu/attention.cpp ../cpp/cpu/reference.cpp)
+target_link_libraries(gpu_test_support PUBLIC fulmen_objects GTest::gmock)
+
+add_executable(attend tests/attend.cpp)
+target_link_libraries(attend PRIVATE gpu_test_support fulmen_objects)
+add_dependencies(attend emulator_driver emulator_nvrtc)

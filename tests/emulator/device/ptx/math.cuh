@@ -1,0 +1,41 @@
+// The emulator's ptx/math.cuh. Its approximations are rounded correctly, which the GPU's are not.
+#pragma once
+
+#include "common/element.h"
+#include "machine.h"
+
+namespace emulator {
+
+constexpr Format format_of(fulmen::Element element) {
+  return element == fulmen::Element::kBfloat16 ? Format::kBfloat16 : Format::kFloat16;
+}
+
+inline float flush(float x) {
+  return __builtin_fabsf(x) < 0x1p-126F ? __builtin_copysignf(0.0F, x) : x;
+}
+
+}  // namespace emulator
+
+namespace fulmen::ptx {
+
+inline float infinity() { return __builtin_inff(); }
+
+inline float exp2(float x) { return x < -126.0F ? 0.0F : __builtin_exp2f(x); }
+inline float log2(float x) { return __builtin_log2f(emulator::flush(x)); }
+inline float reciprocal(float x) { return emulator::flush(1.0F / emulator::flush(x)); }
+
+// Kernels are compiled with -ffp-contract=off.
+inline float rounded_product(float a, float b) { return a * b; }
+
+template <Element kElement>
+uint32_t pack(float low, float high) {
+  return emulator::pack(emulator::format_of(kElement), low, high);
+}
+
+template <Element kElement>
+float2 unpack(uint32_t pair) {
+  constexpr emulator::Format kFormat = emulator::format_of(kElement);
+  return {emulator::widen(kFormat, pair & 0xffffU), emulator::widen(kFormat, pair >> 16)};
+}
+
+}  // namespace fulmen::ptx

@@ -1,0 +1,130 @@
+// Runs one problem, forward and backward, and compares it with the fp64 reference.
+#include <chrono>
+#include <iostream>
+#include <map>
+#include <sstream>
+#include <stdexcept>
+
+#include "cpu/reference.hpp"
+#include "tests/gpu.hpp"
+
+namespace {
+
+using fulmen::cpu_test::Attention;
+using fulmen::cpu_test::Case;
+
+constexpr const char* kUsage = R"(usage: attend [NAME=VALUE...]
+  device=0 dtype=bf16|fp16|fp32 batch=1 queries=200 keys=300 heads=1 kv_heads=1 qk_dim=64 v_dim=64
+  scale=X seed=1
+  left=N right=N        the window; right=0 is causal
+  q_offsets=N,N,...     packed sequences, with k_offsets, and optionally q_lengths and k_lengths
+  ranges=BEGIN,END,...  one range of keys for all queries, or one for each
+  mixed_storage=0|1 has_dlse=0|1 from_lse=0|1
+)";
+
+class Options {
+ public:
+  Options(int count, char** words) {
+    for (const std::string word : std::vector(words + 1, words + count)) {
+      const size_t sign = word.find('=');
+      if (sign == std::string::npos) throw std::invalid_argument(word + " is not NAME=VALUE");
+      unread_[word.substr(0, sign)] = word.substr(sign + 1);
+    }
+  }
+
+  template <class T>
+  std::vector<T> list(const std::string& name) {
+    const auto option = unread_.extract(name);
+    std::vector<T> values;
+    std::istringstream items(option.empty() ? "" : option.mapped() + ",");
+    for (std::string item; std::getline(items, item, ',');) {
+      std::istringstream text(item);
+      if (T value{}; text >> value && text.peek() == EOF) {
+        values.push_back(value);
+      } else {
+        throw std::invalid_argument(name + " cannot be '" + option.mapped() + "'");
+      }
+    }
+    return values;
+  }
+
+  template <class T>
+  std::optional<T> one(const std::string& name) {
+    const std::vector<T> values = list<T>(name);
+    if (values.size() > 1) throw std::invalid_argument(name + " takes one value");
+    return values.empty() ? std::nullopt : std::optional<T>(values[0]);
+  }
+
+  int count(const std::string& name, int otherwise) {
+    const int value = one<int>(name).value_or(otherwise);
+    if (value < 0) throw std::invalid_argument(name + " cannot be negative");
+    return value;
+  }
+
+  void finish() const {
+    if (!unread_.empty()) throw std::invalid_argument("unknown option " + unread_.begin()->first);
+  }
+
+ private:
+  std::map<std::string, std::string> unread_;
+};
+
+Case read_case(Options& options) {
+  const std::map<std::string, fulmen_dtype> dtypes{
+      {"bf16", FULMEN_BFLOAT16}, {"fp16", FULMEN_FLOAT16}, {"fp32", FULMEN_FLOAT32}};
+  const auto dtype = dtypes.find(options.one<std::string>("dtype").value_or("bf16"));
+  if (dtype == dtypes.end()) throw std::invalid_argument("dtype is bf16, fp16 or fp32");
+  const auto bound = [&](const char* name) {
+    const std::optional<int> distance = options.one<int>(name);
+    return distance ? fulmen_bound{FULMEN_BOTTOM_RIGHT, *distance} : fulmen_bound{};
+  };
+  Case c{.dtype = dtype->second,
+         .batch = options.count("batch", 1),
+         .queries = options.count("queries", 200),
+         .keys = options.count("keys", 300),
+         .heads = options.count("heads", 1),
+         .kv_heads = options.count("kv_heads", 1),
+         .qk_dim = options.count("qk_dim", 64),
+         .v_dim = options.count("v_dim", 64),
+         .left = bound("left"),
+         .right = bound("right"),
+         .scale = options.one<float>("scale"),
+         .q_offsets = options.list<int32_t>("q_offsets"),
+         .k_offsets = options.list<int32_t>("k_offsets"),
+         .q_lengths = options.list<int32_t>("q_lengths"),
+         .k_lengths = options.list<int32_t>("k_lengths"),
+         .ranges = options.list<int32_t>("ranges"),
+         .has_dlse = options.one<bool>("has_dlse").value_or(false),
+         .from_lse = options.one<bool>("from_lse").value_or(false),
+         .mixed_storage = options.one<bool>("mixed_storage").value_or(false),
+         .seed = static_cast<uint32_t>(options.count("seed", 1))};
+  c.ranges_by_query = c.ranges.size() > 2;
+  if (std::ssize(c.ranges) != (c.ranges_by_query ? 2L * c.queries : 2) && !c.ranges.empty()) {
+    throw std::invalid_argument("ranges takes one pair, or one for each query");
+  }
+  return c;
+}
+
+}  // namespace
+
+int main(int count, char** words) try {
+  Options options(count, words);
+  const int device = options.count("device", 0);
+  Attention attention(read_case(options));
+  options.finish();
+  for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
+    const auto start = std::chrono::steady_clock::now();
+    const std::string kernel = fulmen::gpu_test::run(attention, pass, device);
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    std::cout << kernel << ": " << time.count() << " s" << std::endl;
+  }
+  const testing::AssertionResult result = fulmen::cpu_test::matches_reference(attention);
+  std::cout << (result ? "matches the reference" : result.message()) << "\n";
+  return result ? 0 : 1;
+} catch (const std::invalid_argument& error) {
+  std::cerr << error.what() << "\n" << kUsage;
+  return 2;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << "\n";
+  return 1;
+}
