@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <limits>
 #include <new>
 
 #include "cpu/passes.hpp"
@@ -152,28 +153,43 @@ class Task {
   void run() {
     scratch_.dk_panels.clear(block_.count);
     scratch_.dv_panels.clear(block_.count);
-    const Span queries = block_.segment.band.queries_of_any(keys_);
-    if (!queries.empty()) {
-      const int64_t first = int64_t{queries.begin} * problem_.group() / job_.tiling.rows;
-      const int64_t end =
-          ceil_div<int64_t>(int64_t{queries.end} * problem_.group(), job_.tiling.rows);
-      // Last rows first: under a band, those are the ones that earlier blocks leave soonest or
-      // never visit, so a block seldom waits for its turn.
-      bool loaded = false;
-      for (int64_t index = end - 1; index >= first; --index) {
-        Ledger& ledger =
-            job_.ledgers[job_.row_tiles.number_of(block_.segment, block_.kv_head, index)];
-        if (intersect(ledger.keys, keys_).empty()) continue;
-        if (!loaded) load_keys();
-        loaded = true;
-        visit(job_.row_tiles.at(block_.segment, block_.kv_head, index), ledger);
-      }
+    // Last rows first: under a band, those are the ones that earlier blocks leave soonest or never
+    // visit, so a block seldom waits for its turn.
+    int64_t index = next_tile(std::numeric_limits<int64_t>::max());
+    if (index != kNone) load_keys();
+    while (index != kNone) {
+      const int64_t next = next_tile(index);
+      visit(index, next);
+      index = next;
     }
     store(scratch_.dk_panels, job_.dk);
     store(scratch_.dv_panels, job_.dv);
   }
 
  private:
+  static constexpr int64_t kNone = -1;
+
+  Ledger& ledger_of(int64_t index) const {
+    return job_.ledgers[job_.row_tiles.number_of(block_.segment, block_.kv_head, index)];
+  }
+
+  QueryTile queries_of(int64_t index) const {
+    return {problem_, job_.arguments, job_.row_tiles.at(block_.segment, block_.kv_head, index)};
+  }
+
+  // The last tile of rows before `limit` in which this block takes a turn.
+  int64_t next_tile(int64_t limit) const {
+    const Span queries = block_.segment.band.queries_of_any(keys_);
+    if (queries.empty()) return kNone;
+    const int64_t group = problem_.group();
+    const int64_t first = queries.begin * group / job_.tiling.rows;
+    const int64_t end = ceil_div<int64_t>(queries.end * group, job_.tiling.rows);
+    for (int64_t index = std::min(limit, end) - 1; index >= first; --index) {
+      if (!intersect(ledger_of(index).keys, keys_).empty()) return index;
+    }
+    return kNone;
+  }
+
   void load_keys() {
     const RowList k(job_.k, block_, keys_);
     const RowList v(job_.v, block_, keys_);
@@ -187,8 +203,10 @@ class Task {
     });
   }
 
-  void visit(const Tile& tile, Ledger& ledger) const {
-    QueryTile queries(problem_, job_.arguments, tile);
+  void visit(int64_t index, int64_t next) {
+    Ledger& ledger = ledger_of(index);
+    QueryTile queries = queries_of(index);
+    const Tile& tile = queries.tile();
     const RowTerms* terms = job_.terms + first_row_number(problem_, tile);
     for (int32_t row = 0; row < tile.count; ++row) {
       if (terms[row].factor == 0) queries.set_keys(row, {});
@@ -196,6 +214,13 @@ class Task {
     const bool q_is_finite = kernels_.load(RowList(job_.q, queries, true).all(), scratch_.q);
     const bool dout_is_finite =
         kernels_.load(RowList(job_.dout, queries, true).all(), scratch_.dout);
+
+    wishes_.clear();
+    if (next != kNone) {
+      const QueryTile coming = queries_of(next);
+      wishes_.add(RowList(job_.q, coming, true));
+      wishes_.add(RowList(job_.dout, coming, true));
+    }
 
     const Span keys = intersect(ledger.keys, keys_);
     Panels::for_each(kernels_, block_.count, [&](Span panel) {
@@ -206,6 +231,9 @@ class Task {
       if (!rows.empty()) differentiate(queries, terms, rows, panel, q_is_finite && dout_is_finite);
     });
 
+    // Not sooner, because the block before this one may have been writing them.
+    const RowList sums(ledger.keys.size() > keys.size() ? job_.dq_sums : job_.dq, queries, false);
+    wishes_.add(sums);
     const Sight sight = queries.sight(0, keys.begin, queries.keys_of_all({0, tile.count}));
     kernels_.multiply({.c = scratch_.q,
                        .a = scratch_.ds.from(0, keys.begin - keys_.begin),
@@ -214,13 +242,14 @@ class Task {
                        .columns = round_up(problem_.qk_dim, kernels_.lanes),
                        .depth = keys.size(),
                        .only = k_is_finite_ || sight.clear.covers(keys) ? nullptr : &sight,
-                       .queries = Product::Queries::kAlongRows});
-    add_to_dq(queries, ledger);
+                       .queries = Product::Queries::kAlongRows,
+                       .lookahead = wishes_.lookahead()});
+    add_to_dq(queries, sums, ledger);
   }
 
   // Keys lie along the lanes: s = q k^T, dp = dout v^T, dv^T += dout^T p and dk^T += q^T ds.
   void differentiate(const QueryTile& queries, const RowTerms* terms, Span rows, Span panel,
-                     bool finite) const {
+                     bool finite) {
     const Matrix q = scratch_.q.from(rows.begin, 0);
     const Matrix dout = scratch_.dout.from(rows.begin, 0);
     const Matrix p{scratch_.p, panel.size()};
@@ -232,7 +261,8 @@ class Task {
                          .b = b[panel],
                          .rows = rows.size(),
                          .columns = panel.size(),
-                         .depth = dim});
+                         .depth = dim,
+                         .lookahead = wishes_.lookahead()});
     };
     const auto gather = [&](const Panels& c, Matrix a, Matrix weights, int32_t dim) {
       kernels_.multiply({.c = c[panel],
@@ -244,7 +274,8 @@ class Task {
                          .transpose_a = true,
                          .accumulate = true,
                          .only = finite || sight.clear.covers(keys_of(panel)) ? nullptr : &sight,
-                         .queries = Product::Queries::kAlongDepth});
+                         .queries = Product::Queries::kAlongDepth,
+                         .lookahead = wishes_.lookahead()});
     };
     dots(p, q, scratch_.k_panels, problem_.qk_dim);
     dots(ds, dout, scratch_.v_panels, problem_.v_dim);
@@ -255,9 +286,8 @@ class Task {
   }
 
   // The first block to take a turn reads no sums, and the last writes dq in their place.
-  void add_to_dq(const QueryTile& queries, Ledger& ledger) const {
+  void add_to_dq(const QueryTile& queries, const RowList& sums, Ledger& ledger) const {
     const auto mine = static_cast<int32_t>(block_.index);
-    const RowList sums(job_.dq_sums, queries, false);
     wait_for_turn(ledger.turn, mine);
     if (ledger.keys.begin < keys_.begin) kernels_.add(sums.all(), scratch_.q);
     if (ledger.keys.end > keys_.end) {
@@ -284,6 +314,7 @@ class Task {
   Tile block_;
   Span keys_;
   Scratch scratch_;
+  Wishes wishes_;
   bool k_is_finite_ = true;
 };
 

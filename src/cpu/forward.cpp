@@ -21,7 +21,7 @@ struct Tiling {
 
 // Larger tiles copy k and v less often; smaller ones give more threads something to do.
 Tiling choose_tiling(const Problem& problem) {
-  constexpr int64_t kPlenty = 128;
+  constexpr int64_t kPlenty = 64;
   constexpr int64_t kEnough = 32;
   constexpr int32_t kKeysPerSplit = 512;
   const auto tiles = [&](int32_t rows) {
@@ -32,12 +32,12 @@ Tiling choose_tiling(const Problem& problem) {
   if (tiles(rows) < kEnough) rows = 64;
   int64_t splits = 1;
   if (tiles(rows) > 0 && tiles(rows) <= kEnough) {
-    splits = clamp<int64_t>(problem.keys / kKeysPerSplit, 1, kPlenty / tiles(rows));
+    splits = clamp<int64_t>(problem.keys / kKeysPerSplit, 1, 2 * kPlenty / tiles(rows));
   }
   return {rows_per_tile(problem, rows), clamp(problem.keys, 1, 128), static_cast<int32_t>(splits)};
 }
 
-// Up to this many rows, filling the lanes repays the transposing of k.
+// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
 int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
 
 // What the tasks of one run share.
@@ -61,7 +61,6 @@ struct Scratch {
       : panel(kernels.panel_vectors * kernels.lanes),
         q_panels(kernels, arena, tiling.rows, problem.qk_dim),
         o_panels(kernels, arena, tiling.rows, problem.v_dim),
-        k_panel(kernels, arena, panel, problem.qk_dim),
         q(arena.matrix(few_rows(kernels), problem.qk_dim)),
         o(arena.matrix(panel, problem.v_dim)),
         k(arena.matrix(std::max(tiling.keys, panel), problem.qk_dim)),
@@ -72,7 +71,6 @@ struct Scratch {
   int32_t panel;
   Panels q_panels;
   Panels o_panels;
-  Panels k_panel;
   Matrix q;
   Matrix o;
   Matrix k;
@@ -142,11 +140,17 @@ class Task {
     });
     scratch_.o_panels.clear(queries_.count());
 
+    const RowList out(job_.out, queries_, false);
     const Span mine = keys_of_split(split);
+    Wishes wishes;
     for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
-      const Span tile = intersect({first, first + job_.tiling.keys}, mine);
-      kernels_.load(RowList(job_.k, queries_.tile(), tile).all(), scratch_.k);
-      const bool finite = kernels_.load(RowList(job_.v, queries_.tile(), tile).all(), scratch_.v);
+      const Span tile = tile_at(first, mine);
+      kernels_.load(rows_of(job_.k, tile).all(), scratch_.k);
+      const bool finite = kernels_.load(rows_of(job_.v, tile).all(), scratch_.v);
+      wishes.clear();
+      wishes.add(rows_of(job_.k, tile_at(tile.end, mine)));
+      wishes.add(rows_of(job_.v, tile_at(tile.end, mine)));
+      if (tile.end == mine.end) wishes.add(out);
       for (int32_t i = 0; i < count; ++i) {
         const auto [rows, any, all] = panels[i];
         const Span keys = intersect(tile, any);
@@ -159,7 +163,8 @@ class Task {
                            .b = scratch_.q_panels[rows],
                            .rows = keys.size(),
                            .columns = rows.size(),
-                           .depth = problem_.qk_dim});
+                           .depth = problem_.qk_dim,
+                           .lookahead = wishes.lookahead()});
         kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight}, softmax);
         kernels_.multiply({.c = scratch_.o_panels[rows],
                            .a = scratch_.v.from(keys.begin - first, 0),
@@ -171,11 +176,11 @@ class Task {
                            .accumulate = true,
                            .shrink = softmax.shrink,
                            .only = finite || all.covers(keys) ? nullptr : &sight,
-                           .queries = Product::Queries::kAlongColumns});
+                           .queries = Product::Queries::kAlongColumns,
+                           .lookahead = wishes.lookahead()});
       }
     }
 
-    const RowList out(job_.out, queries_, false);
     for (int32_t i = 0; i < count; ++i) {
       scratch_.o_panels.unpack(panels[i].rows, scratch_.o);
       deliver(out, intersect(panels[i].rows, {0, queries_.count()}), split);
@@ -192,28 +197,23 @@ class Task {
 
     const Span mine = keys_of_split(split);
     for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
-      const Span keys = intersect({first, first + job_.tiling.keys}, mine);
+      const Span keys = tile_at(first, mine);
       const Matrix s{scratch_.s, round_up(keys.size(), kernels_.lanes)};
       const Sight sight = queries_.sight(0, first, all);
-      Panels::for_each(kernels_, keys.size(), [&](Span panel) {
-        const Span lanes{0, panel.size()};
-        const RowList k(job_.k, queries_.tile(),
-                        intersect({first + panel.begin, first + panel.end}, keys));
-        scratch_.k_panel.load(k, lanes, scratch_.k);
-        kernels_.multiply({.c = s.from(0, panel.begin),
-                           .a = scratch_.q,
-                           .b = scratch_.k_panel[lanes],
-                           .rows = rows.size(),
-                           .columns = panel.size(),
-                           .depth = problem_.qk_dim});
-      });
+      const RowList v = rows_of(job_.v, keys);
+      kernels_.dot_keys(scratch_.q, rows.size(), rows_of(job_.k, keys).all(), v.all(), s);
       kernels_.absorb_rows({s, rows.size(), keys.size(), problem_.scale, sight}, scratch_.softmax);
       for (int32_t row = 0; row < rows.end; ++row) {
         const float shrink = scratch_.softmax.shrink[row];
         if (shrink == 1) continue;
         for (int32_t d = 0; d < columns; ++d) scratch_.o.row(row)[d] *= shrink;
       }
-      const bool finite = kernels_.load(RowList(job_.v, queries_.tile(), keys).all(), scratch_.v);
+      if (all.covers(keys)) {
+        const RowList next = rows_of(job_.k, tile_at(keys.end, mine));
+        kernels_.add_values(s, rows.size(), v.all(), next.all(), scratch_.o);
+        continue;
+      }
+      const bool finite = kernels_.load(v.all(), scratch_.v);
       kernels_.multiply({.c = scratch_.o,
                          .a = s,
                          .b = scratch_.v,
@@ -221,7 +221,7 @@ class Task {
                          .columns = columns,
                          .depth = keys.size(),
                          .accumulate = true,
-                         .only = finite || all.covers(keys) ? nullptr : &sight,
+                         .only = finite ? nullptr : &sight,
                          .queries = Product::Queries::kAlongRows});
     }
     deliver(RowList(job_.out, queries_, false), rows, split);
@@ -236,6 +236,12 @@ class Task {
     };
     return intersect({start(split), start(split + 1)}, hull);
   }
+
+  Span tile_at(int32_t first, Span keys) const {
+    return intersect({first, first + job_.tiling.keys}, keys);
+  }
+
+  RowList rows_of(const Tensor& tensor, Span keys) const { return {tensor, queries_.tile(), keys}; }
 
   Softmax softmax_from(int32_t row) const {
     const Softmax& all = scratch_.softmax;

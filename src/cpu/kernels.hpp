@@ -38,6 +38,18 @@ struct Sight {
   Span clear;
 };
 
+// Memory that will be wanted soon. Rows of a tensor often lie a page apart, where the hardware does
+// not foresee them, so products ask for them bit by bit while they compute.
+struct Lookahead {
+  struct Row {
+    const std::byte* start;
+    int64_t bytes;
+  };
+
+  const Row* next;
+  const Row* end;
+};
+
 // c[i][j] = sum over t of a(i, t) * b[t][j]. Every sum starts from zero and runs in order of t, so
 // it has the same bits whichever factor lies along the lanes, and however c is cut up.
 struct Product {
@@ -58,6 +70,8 @@ struct Product {
   // weights would meet an infinity or a NaN.
   const Sight* only = nullptr;
   Queries queries = Queries::kAlongRows;
+
+  Lookahead* lookahead = nullptr;
 };
 
 // The dot products of some queries with some keys.
@@ -90,13 +104,17 @@ struct Kernels {
 
   // Converts rows to fp32 and pads them with zeros. Returns whether all elements are finite.
   bool (*load)(const Rows& from, Matrix to);
-  void (*add)(const Rows& from, Matrix to);
+  void (*add)(const Rows& from, Matrix to);  // Of fp32 rows.
   // Divides row i by divisors[i], if there are any, and rounds it to the tensor's type.
   void (*store)(Matrix from, const float* divisors, const Rows& to);
   // `from` has this many rows and columns, both multiples of `lanes`.
   void (*transpose)(Matrix from, int32_t rows, int32_t columns, Matrix to);
 
   void (*multiply)(const Product& product);
+  // For a few queries, straight from the tensors: dots = q k^T, summed as multiply() does, and
+  // o += p v. `next` is what the caller will read afterwards.
+  void (*dot_keys)(Matrix q, int32_t queries, const Rows& k, const Rows& next, Matrix dots);
+  void (*add_values)(Matrix p, int32_t queries, const Rows& v, const Rows& next, Matrix o);
   // The dot products of `lanes` rows of a with the same rows of b, summed as multiply() does.
   void (*dot_rows)(Matrix a, Matrix b, int32_t columns, float* dots);
 

@@ -109,11 +109,14 @@ void run_workers(Crew crew, const fulmen_arguments& arguments, void (*work)(void
 
 void wait_for_turn(const std::atomic<int32_t>& turn, int32_t mine) {
   // A turn lasts microseconds unless its holder has lost its core, perhaps to this thread.
-  constexpr int kSpins = 20'000;
+  constexpr int kSpins = 1000;
   int spins = 0;
   while (turn.load(std::memory_order_acquire) != mine) {
     if (spins < kSpins) {
       ++spins;
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
     } else {
       std::this_thread::yield();
     }

@@ -32,6 +32,17 @@ RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind
   }
 }
 
+void Wishes::add(const RowList& list) {
+  const Rows rows = list.all();
+  if (rows.stride != 1) return;
+  size_t count = lookahead_.end - rows_.data();
+  for (int32_t i = 0; i < rows.count; ++i) {
+    if (rows.starts[i] != nullptr)
+      rows_[count++] = {rows.starts[i], rows.dim * element_bytes(rows.dtype)};
+  }
+  lookahead_.end = rows_.data() + count;
+}
+
 QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile)
     : tile_(tile) {
   const Segment& segment = tile.segment;

@@ -54,6 +54,23 @@ class RowList {
   std::array<std::byte*, kMaxTile> starts_;
 };
 
+// The rows that a task's products should ask for.
+class Wishes {
+ public:
+  Wishes() { clear(); }
+  Wishes(const Wishes&) = delete;
+  Wishes& operator=(const Wishes&) = delete;
+
+  void clear() { lookahead_ = {rows_.data(), rows_.data()}; }
+  // At most three times between calls of clear().
+  void add(const RowList& list);
+  Lookahead* lookahead() { return &lookahead_; }
+
+ private:
+  std::array<Lookahead::Row, size_t{3} * kMaxTile> rows_;
+  Lookahead lookahead_{};
+};
+
 // A tile of rows, and the keys that each of them sees.
 class QueryTile {
  public:

@@ -28,39 +28,58 @@ struct Bf16 {
   static FULMEN_INLINE Vector encode(Floats x) { return to_bf16(x); }
 };
 
+// Calls body(Type{}) with the one of the three that `dtype` names.
+template <class Body>
+FULMEN_INLINE auto with_type(int32_t dtype, const Body& body) {
+  if (dtype == FULMEN_FLOAT16) return body(Fp16{});
+  if (dtype == FULMEN_BFLOAT16) return body(Bf16{});
+  return body(Fp32{});
+}
+
 // The leading elements of each row that can move a vector at a time.
 FULMEN_INLINE int32_t contiguous_part(const Rows& rows) {
   return rows.stride == 1 ? rows.dim / kLanes * kLanes : 0;
 }
 
+// Elements d and on of row i, one at a time. What lies outside the rows reads as zero.
+template <class Type>
+__attribute__((noinline)) Floats gather(const Rows& rows, int32_t i, int32_t d) {
+  using Element = typename Type::Element;
+  if (i >= rows.count || rows.starts[i] == nullptr) return Floats{};
+  const auto* row = reinterpret_cast<const Element*>(rows.starts[i]);
+  Element elements[kLanes] = {};
+  for (int32_t lane = 0; lane < lesser(kLanes, rows.dim - d); ++lane) {
+    elements[lane] = row[(d + lane) * rows.stride];
+  }
+  return Type::decode(read<typename Type::Vector>(elements));
+}
+
+template <class Type>
+FULMEN_INLINE Floats read_contiguous(const std::byte* row, int32_t d) {
+  return Type::decode(read<typename Type::Vector>(row + d * sizeof(typename Type::Element)));
+}
+
 template <class Type, bool kAdd>
 bool load_as(const Rows& from, Matrix to) {
-  using Element = typename Type::Element;
-  using Vector = typename Type::Vector;
+  constexpr int32_t kRowsAhead = 4;
   const Rows rows = from;
   const int32_t contiguous = contiguous_part(rows);
   Words not_finite{};
-  const auto put = [&](float* place, Vector raw) {
-    const Floats x = Type::decode(raw);
+  const auto put = [&](float* place, Floats x) {
     not_finite |= bits_as<Words>(x * 0.0F);
     write(place, kAdd ? read(place) + x : x);
   };
   for (int32_t i = 0; i < rows.count; ++i) {
-    const auto* row = reinterpret_cast<const Element*>(rows.starts[i]);
+    if (i + kRowsAhead < rows.count && rows.starts[i + kRowsAhead] != nullptr) {
+      prefetch(rows.starts[i + kRowsAhead], contiguous * sizeof(typename Type::Element));
+    }
+    const std::byte* row = rows.starts[i];
     float* target = to.row(i);
     int32_t d = 0;
-    if (row == nullptr) {
-      for (; d < rows.dim; d += kLanes) put(target + d, Vector{});
-      continue;
+    if (row != nullptr) {
+      for (; d < contiguous; d += kLanes) put(target + d, read_contiguous<Type>(row, d));
     }
-    for (; d < contiguous; d += kLanes) put(target + d, read<Vector>(row + d));
-    for (; d < rows.dim; d += kLanes) {
-      Element gathered[kLanes] = {};
-      for (int32_t lane = 0; lane < lesser(kLanes, rows.dim - d); ++lane) {
-        gathered[lane] = row[(d + lane) * rows.stride];
-      }
-      put(target + d, read<Vector>(gathered));
-    }
+    for (; d < rows.dim; d += kLanes) put(target + d, gather<Type>(from, i, d));
   }
   // x * 0 is a zero of either sign if x is finite, and NaN if not.
   return sum_of_lanes(bits_as<Floats>(not_finite))[0] == 0;
@@ -91,21 +110,13 @@ void store_as(Matrix from, const float* divisors, const Rows& to) {
 }
 
 inline bool load(const Rows& from, Matrix to) {
-  if (from.dtype == FULMEN_FLOAT16) return load_as<Fp16, false>(from, to);
-  if (from.dtype == FULMEN_BFLOAT16) return load_as<Bf16, false>(from, to);
-  return load_as<Fp32, false>(from, to);
+  return with_type(from.dtype, [&]<class Type>(Type) { return load_as<Type, false>(from, to); });
 }
 
 inline void add(const Rows& from, Matrix to) { load_as<Fp32, true>(from, to); }
 
 inline void store(Matrix from, const float* divisors, const Rows& to) {
-  if (to.dtype == FULMEN_FLOAT16) {
-    store_as<Fp16>(from, divisors, to);
-  } else if (to.dtype == FULMEN_BFLOAT16) {
-    store_as<Bf16>(from, divisors, to);
-  } else {
-    store_as<Fp32>(from, divisors, to);
-  }
+  with_type(to.dtype, [&]<class Type>(Type) { store_as<Type>(from, divisors, to); });
 }
 
 inline void transpose(Matrix from, int32_t rows, int32_t columns, Matrix to) {

@@ -9,26 +9,40 @@ namespace fulmen::cpu::FULMEN_ISA {
 template <int kRows, int kVectors>
 FULMEN_INLINE void finish_block(const Product& product, int32_t row, int32_t column,
                                 const Floats (&sums)[kRows][kVectors]) {
-  const Matrix c = product.c.from(row, column);
-  const bool accumulate = product.accumulate;
-  const float* shrink = product.shrink;
-  if (!accumulate) {
+  const int64_t pitch = product.c.pitch;
+  float* c = product.c.row(row) + column;
+  if (!product.accumulate) {
     FULMEN_UNROLLED
-    for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kRows; ++i, c += pitch) {
       FULMEN_UNROLLED
-      for (int j = 0; j < kVectors; ++j) write(c.row(i) + j * kLanes, sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) write(c + j * kLanes, sums[i][j]);
     }
     return;
   }
+  Floats shrink[kVectors];
   FULMEN_UNROLLED
   for (int j = 0; j < kVectors; ++j) {
-    const Floats factor = shrink != nullptr ? read(shrink + column + j * kLanes) : splat(1.0F);
+    shrink[j] =
+        product.shrink != nullptr ? read(product.shrink + column + j * kLanes) : splat(1.0F);
+  }
+  FULMEN_UNROLLED
+  for (int i = 0; i < kRows; ++i, c += pitch) {
     FULMEN_UNROLLED
-    for (int i = 0; i < kRows; ++i) {
-      float* place = c.row(i) + j * kLanes;
-      write(place, multiply_add(read(place), factor, sums[i][j]));
+    for (int j = 0; j < kVectors; ++j) {
+      write(c + j * kLanes, multiply_add(read(c + j * kLanes), shrink[j], sums[i][j]));
     }
   }
+}
+
+// Asks for at least this many bytes, in whole rows, if there are any left.
+FULMEN_INLINE void look_ahead(Lookahead* lookahead, int64_t bytes) {
+  if (lookahead == nullptr) return;
+  const Lookahead::Row* row = lookahead->next;
+  for (; bytes > 0 && row != lookahead->end; ++row) {
+    prefetch(row->start, row->bytes);
+    bytes -= row->bytes;
+  }
+  lookahead->next = row;
 }
 
 // The kRows x kVectors block of c that starts at (row, column), summed in registers.
@@ -46,8 +60,8 @@ FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t c
     FULMEN_UNROLLED
     for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
   }
-  int32_t steps = product.depth;
-  do {
+#pragma GCC unroll 2
+  for (int32_t steps = product.depth; steps > 0; --steps) {
     Floats panel_row[kVectors];
     FULMEN_UNROLLED
     for (int j = 0; j < kVectors; ++j) panel_row[j] = read(b + j * kLanes);
@@ -60,18 +74,27 @@ FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t c
     }
     a += a_step;
     b += b_step;
-  } while (--steps > 0);
+  }
   finish_block(product, row, column, sums);
 }
 
+// A narrow panel takes more rows at once, to keep as many sums in flight, up to the eight that the
+// address registers allow.
+constexpr int block_rows(int vectors) { return lesser(kBlockRows * kPanelVectors / vectors, 8); }
+
 // One panel of c from `row` down. The panel of b stays in the first-level cache while a streams by.
-template <bool kTransposeA, int kVectors, int kRows = kBlockRows>
+template <bool kTransposeA, int kVectors, int kRows = block_rows(kVectors)>
 __attribute__((noinline)) void multiply_panel(const Product& product, int32_t row, int32_t column) {
+  // A cache line for every 128 multiply-adds is enough for a tile of 128 rows on the widest
+  // vectors.
+  const int64_t bytes_ahead = int64_t{product.depth} * kRows * kVectors * kLineBytes / 128;
   for (; row + kRows <= product.rows; row += kRows) {
+    look_ahead(product.lookahead, bytes_ahead);
     multiply_block<kTransposeA, kRows, kVectors>(product, row, column);
   }
   if constexpr (kRows > 1) {
-    if (row < product.rows) multiply_panel<kTransposeA, kVectors, kRows / 2>(product, row, column);
+    constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
+    if (row < product.rows) multiply_panel<kTransposeA, kVectors, kFewer>(product, row, column);
   }
 }
 

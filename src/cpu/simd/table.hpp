@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/copy.hpp"
+#include "cpu/simd/decode.hpp"
 #include "cpu/simd/product.hpp"
 #include "cpu/simd/softmax.hpp"
 
@@ -17,6 +18,8 @@ constexpr Kernels make_table(const char* name) {
       .store = store,
       .transpose = transpose,
       .multiply = multiply,
+      .dot_keys = dot_keys,
+      .add_values = add_values,
       .dot_rows = dot_rows,
       .absorb_columns = absorb_columns<>,
       .absorb_rows = absorb_rows,

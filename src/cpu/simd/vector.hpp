@@ -1,6 +1,7 @@
 // Vector operations that are written once for every instruction set.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 #include "cpu/simd/isa.hpp"
@@ -11,6 +12,7 @@
 namespace fulmen::cpu::FULMEN_ISA {
 
 constexpr float kInfinity = __builtin_inff();
+constexpr int kLineBytes = 64;
 using EveryLane = std::make_integer_sequence<int, kLanes>;
 
 // Neither needs any alignment.
@@ -24,6 +26,13 @@ FULMEN_INLINE Vector read(const void* from) {
 template <class Vector>
 FULMEN_INLINE void write(void* to, Vector x) {
   __builtin_memcpy(to, &x, sizeof x);
+}
+
+// Asks for memory to be brought to the second-level cache. It never faults.
+FULMEN_INLINE void prefetch(const std::byte* start, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kLineBytes) {
+    __builtin_prefetch(start + offset, /*rw=*/0, /*locality=*/2);
+  }
 }
 
 FULMEN_INLINE Floats splat(float x) { return x - Floats{}; }
@@ -77,23 +86,28 @@ FULMEN_INLINE void exchange_blocks(Floats (&x)[kLanes]) {
   }
 }
 
-// Reads a square of kLanes rows and columns into x, a column to a vector. It transposes 4 x 4
-// blocks and then moves them whole, so that each shuffle is one instruction on every set.
-FULMEN_INLINE void read_columns(const float* from, int64_t pitch, Floats (&x)[kLanes]) {
+// Transposes 4 x 4 blocks and then moves them whole, so that each shuffle is one instruction on
+// every set.
+FULMEN_INLINE void transpose_square(Floats (&x)[kLanes]) {
   FULMEN_UNROLLED
   for (int i = 0; i < kLanes; i += 4) {
-    const float* row = from + i * pitch;
-    const Floats even_low = shuffle<zipped<0>>(read(row), read(row + 2 * pitch), EveryLane{});
-    const Floats even_high = shuffle<zipped<1>>(read(row), read(row + 2 * pitch), EveryLane{});
-    row += pitch;
-    const Floats odd_low = shuffle<zipped<0>>(read(row), read(row + 2 * pitch), EveryLane{});
-    const Floats odd_high = shuffle<zipped<1>>(read(row), read(row + 2 * pitch), EveryLane{});
+    const Floats even_low = shuffle<zipped<0>>(x[i], x[i + 2], EveryLane{});
+    const Floats even_high = shuffle<zipped<1>>(x[i], x[i + 2], EveryLane{});
+    const Floats odd_low = shuffle<zipped<0>>(x[i + 1], x[i + 3], EveryLane{});
+    const Floats odd_high = shuffle<zipped<1>>(x[i + 1], x[i + 3], EveryLane{});
     x[i] = shuffle<zipped<0>>(even_low, odd_low, EveryLane{});
     x[i + 1] = shuffle<zipped<1>>(even_low, odd_low, EveryLane{});
     x[i + 2] = shuffle<zipped<0>>(even_high, odd_high, EveryLane{});
     x[i + 3] = shuffle<zipped<1>>(even_high, odd_high, EveryLane{});
   }
   exchange_blocks<4>(x);
+}
+
+// Reads a square of kLanes rows and columns into x, a column to a vector.
+FULMEN_INLINE void read_columns(const float* from, int64_t pitch, Floats (&x)[kLanes]) {
+  FULMEN_UNROLLED
+  for (int i = 0; i < kLanes; ++i) x[i] = read(from + i * pitch);
+  transpose_square(x);
 }
 
 template <int kDistance>
