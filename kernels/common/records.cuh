@@ -222,6 +222,12 @@ FULMEN_INLINE void write_record(bool packed, bool ranges, const auto& p, const B
                                 Sums& first_sums, int qk_slices = 1, int v_slices = 1) {
   const Span rows = tile.place.tokens;
   const int thread = static_cast<int>(threadIdx.x);
+  if (rows.empty()) {
+    // Offsets that decrease can lead the main kernel to an unused slot, whose index it trusts.
+    if (thread == 0)
+      Record<kQueryTile>::at(ranges, p, tile.index).front.header = {.index = tile.index};
+    return;
+  }
   const RowStatistics row =
       read_statistics(p, tile, thread < kQueryTile ? rows.begin + thread : kLastPosition);
   __shared__ float products[round_up(kQueryTile, kRowsAtOnce)];

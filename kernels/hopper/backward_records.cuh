@@ -38,7 +38,6 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_pre
     const __grid_constant__ BackwardParameters p) {
   ptx::let_next_kernel_start();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  if (tile.place.tokens.empty()) return;
   write_record<kElement, kQueryTile, kConfig.v_dim>(kPacked, kConfig.ranges, p, tile,
                                                     dq_sums_at(p, tile.index));
 }
