@@ -53,7 +53,8 @@ Call::Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band
     throw nb::type_error("attention: wrong number of tensors.");
   }
   q_ = operands[0];
-  device_ = view_tensor(q_, "q", exports_).device;
+  const Tensor q = view_tensor(q_, "q", exports_);
+  device_ = q.device;
 
   problem_.size = sizeof problem_;
   problem_.pass = backward ? FULMEN_BACKWARD : FULMEN_FORWARD;
@@ -66,12 +67,12 @@ Call::Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band
   problem_.scale = static_cast<float>(scale.value_or(0));
   arguments_.size = sizeof arguments_;
 
-  const auto fill = [this](std::span<const Slot> slots, const nb::tuple& objects) {
+  const auto fill = [&](std::span<const Slot> slots, const nb::tuple& objects) {
     const Slot* next = slots.data();
     for (const nb::handle object : objects) {
       const Slot& slot = *next++;
       if (object.is_none()) continue;
-      Tensor tensor = view_beside_q(object, slot.name);
+      Tensor tensor = object.is(q_) ? q : view_beside_q(object, slot.name);
       if (slot.declares_alignment && reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
         tensor.layout.unaligned = 1;
       }

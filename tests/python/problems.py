@@ -109,7 +109,7 @@ class Problem:
         return faults
 
     def _length(self, most):
-        if self._size and self._rng.random() < 0.7:
+        if self._size and (self._size.batch < 10 or self._rng.random() < 0.7):
             return self._rng.randint(most // 2, most)
         near_edge = self._rng.choice(TILE_EDGES) + self._rng.choice([-1, 0, 1])
         lengths = [self._rng.randint(1, 9), near_edge, *(self._rng.randint(1, most) for _ in "ab")]
@@ -131,9 +131,10 @@ class Problem:
         rng, size = self._rng, self._size
         count = size.batch if size else rng.choice([1, 2, 3, 5, 8])
         most = size.tokens if size else max(140, 700 // count)
+        empty = 0 if size and count < 10 else 0.15
 
         def side():
-            lengths = [0 if rng.random() < 0.15 else self._length(most) for _ in range(count)]
+            lengths = [0 if rng.random() < empty else self._length(most) for _ in range(count)]
             gaps = [rng.choice([0, 1, 7, 150]) for _ in lengths] if rng.random() < 0.4 else None
             room = map(operator.add, lengths, gaps or [0] * count)
             offsets = list(itertools.accumulate(room, initial=rng.choice([0, 0, 0, 5])))

@@ -119,6 +119,23 @@ def test_a_tangent_is_refused_and_not_dropped():
         fulmen.attention(q, forward_ad.make_dual(k, tangent), v)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_has_gradients():
+    q, k, v, dout = random_inputs("cpu", batch=3, queries=5)
+
+    out = torch.vmap(fulmen.attention)(*(x[:, None] for x in (q.requires_grad_(), k, v)))[:, 0]
+    out.backward(dout)
+
+    assert_accurate({"out": out, "dq": q.grad}, q, k, v, dout)
+
+
+def test_nested_tensors_are_refused_by_name():
+    x = torch.nested.nested_tensor([torch.ones(n, 2, 8) for n in (3, 5)], layout=torch.jagged)
+
+    with pytest.raises(NotImplementedError, match="nested tensors"):
+        fulmen.attention(x, x, x)
+
+
 def test_a_lazily_negated_view_is_read_by_its_values():
     q, k, v, dout = random_inputs("cpu", torch.float32, queries=5)
     negated = [torch.complex(x, x).conj().imag for x in (v, dout)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch.autograd import forward_ad
 
 from fulmen._torch import launch, ops
@@ -57,6 +57,13 @@ def attention(
         _refuse_tangents(q, k, v)
     with_gradient = launch.needs_gradient(q, k, v)
     if needs_dispatcher(q, k, v):
+        if q.is_nested or k.is_nested or v.is_nested:
+            raise NotImplementedError(
+                "attention: nested tensors are not supported; pass their values, and their offsets "
+                "as fulmen.Sequences."
+            )
+        # Under vmap, a tensor does not show whether it needs a gradient.
+        with_gradient |= _are_functorch_transforms_active() and torch.is_grad_enabled()
         out, lse, _, _, faults = ops.attention(
             q, k, v, *indices, band, scale, return_lse, with_gradient, status is not None
         )
