@@ -6,7 +6,6 @@ if(CMAKE_CROSSCOMPILING OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
 endif()
 
 find_package(GTest REQUIRED)
-include(GoogleTest)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 include_directories(. ../cpp)
 
@@ -48,3 +47,19 @@ target_link_libraries(gpu_test_support PUBLIC fulmen_objects GTest::gmock)
 add_executable(attend tests/attend.cpp)
 target_link_libraries(attend PRIVATE gpu_test_support fulmen_objects)
 add_dependencies(attend emulator_driver emulator_nvrtc)
+
+add_executable(gpu_test
+  tests/attention_test.cpp
+  tests/checks_test.cpp
+  tests/planted_test.cpp
+  tests/probe.cpp
+  tests/wrappers_test.cpp)
+target_link_libraries(gpu_test PRIVATE gpu_test_support fulmen_objects GTest::gtest_main)
+target_compile_options(gpu_test PRIVATE -O0)
+add_dependencies(gpu_test emulator_driver emulator_nvrtc)
+
+foreach(suite Wrappers Checks Kernels Planted)
+  add_test(NAME Emulator.${suite}
+    COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
+  set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)
+endforeach()

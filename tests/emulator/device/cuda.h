@@ -9,7 +9,8 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ static
+// "Used", or the compiler would take a variable that is never written for zero.
+#define __shared__ static __attribute__((used))
 
 #define threadIdx (::emulator::position.thread)
 #define blockIdx (::emulator::position.block)

@@ -1,0 +1,56 @@
+// Small kernels, written inside a test, that take the library's way to the device.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "gpu/device.hpp"
+
+namespace fulmen::gpu_test {
+
+using Words = std::vector<uint32_t>;
+
+constexpr uint32_t kPoison = 0xffffffff;
+
+// `body` can use the wrappers, and:
+//   data      the words of global memory, also as `floats`
+//   map       a tensor map of them, whose shape's `data` is filled in by run()
+//   words     kSharedWords of shared memory, aligned to 1024 bytes, at the shared address `address`
+//   barriers  two mbarriers, each initialised for one arrival
+//   t         the thread's index
+struct Probe {
+  static constexpr int kSharedWords = 10240;
+
+  // Returns the words as the kernel leaves them. Throws if it fails.
+  Words run(Words data) const;
+
+  std::string body;
+  uint32_t threads = 32;
+  uint32_t blocks = 1;
+  std::optional<gpu::TensorMapShape> map;
+  gpu::Start start = gpu::Start::kInOrder;
+};
+
+template <class Function>
+Words tabulate(int count, Function word) {
+  Words words;
+  for (int i = 0; i < count; ++i) words.push_back(word(i));
+  return words;
+}
+
+inline uint32_t bits_of(float x) { return std::bit_cast<uint32_t>(x); }
+
+// For tests that would hang or crash a real GPU.
+class EmulatorOnly : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!gpu::device_properties(0).name.starts_with("Emulator")) GTEST_SKIP();
+  }
+};
+
+}  // namespace fulmen::gpu_test
