@@ -111,6 +111,10 @@ typedef struct fulmen_problem {
 
   int32_t has_scale; /* If 0, scores are scaled by 1 / sqrt(D). */
   float scale;       /* Finite, of any sign. */
+
+  /* If non-zero, every result repeats bit for bit from run to run, or the problem is refused. It
+   * makes a difference only to the backward pass on a GPU, which it slows down. */
+  int64_t deterministic;
 } fulmen_problem;
 
 /* Calls task(task_context, worker) once for each worker in [0, workers), on any threads and in any

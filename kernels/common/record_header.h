@@ -15,6 +15,7 @@ struct alignas(16) RecordHeader {
   Span any;
   Span first_row;  // The band of the tile's first query, not clipped to the keys.
   int32_t keys;
+  int32_t shares;  // Where key tiles add to dQ in order: how many have.
 };
 
 FULMEN_INLINE constexpr int record_bytes(int query_tile, bool ranges) {

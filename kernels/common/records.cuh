@@ -216,9 +216,10 @@ FULMEN_INLINE RowStatistics read_statistics(const auto& p, const BlockTile& tile
 }
 
 // A block writes the record of its tile, and clears that tile's sums for dQ. Heads wider than
-// kColumns come in `slices`, each with its own Sums.
+// kColumns come in `slices`, each with its own Sums. The last warp returns whether the tile has
+// queries and they see no key.
 template <Element kElement, int kQueryTile, int kColumns, class Sums>
-FULMEN_INLINE void write_record(bool packed, bool ranges, const auto& p, const BlockTile& tile,
+FULMEN_INLINE bool write_record(bool packed, bool ranges, const auto& p, const BlockTile& tile,
                                 Sums& first_sums, int qk_slices = 1, int v_slices = 1) {
   const Span rows = tile.place.tokens;
   const int thread = static_cast<int>(threadIdx.x);
@@ -226,7 +227,7 @@ FULMEN_INLINE void write_record(bool packed, bool ranges, const auto& p, const B
     // Offsets that decrease can lead the main kernel to an unused slot, whose index it trusts.
     if (thread == 0)
       Record<kQueryTile>::at(ranges, p, tile.index).front.header = {.index = tile.index};
-    return;
+    return false;
   }
   const RowStatistics row =
       read_statistics(p, tile, thread < kQueryTile ? rows.begin + thread : kLastPosition);
@@ -260,7 +261,7 @@ FULMEN_INLINE void write_record(bool packed, bool ranges, const auto& p, const B
       record.bounds[1].of(thread) = visible.end;
     }
   }
-  if (ptx::warp() != kHelperThreads / 32 - 1) return;
+  if (ptx::warp() != kHelperThreads / 32 - 1) return false;
   const Reach reach = reach_of(ranges, p.geometry, band, tile.place.extent, rows);
   if (ptx::lane() == 0) {
     Record<kQueryTile>::at(ranges, p, tile.index).front.header = {
@@ -271,6 +272,7 @@ FULMEN_INLINE void write_record(bool packed, bool ranges, const auto& p, const B
         .first_row = {rows.begin + band.low, rows.begin + band.high},
         .keys = keys.length};
   }
+  return reach.any.empty();
 }
 
 }  // namespace fulmen

@@ -29,8 +29,8 @@ struct Sections {
   }
 };
 
-// Block b starts on ticket b, and draws each later one from the counter. Every ticket is followed
-// by one draw, so the last draw is known in advance and leaves the counter at zero.
+// Blocks draw tickets from the counter until each has drawn one too many. So the last draw is known
+// in advance, and leaves the counter at zero.
 struct Tickets {
   uint32_t* counter;
   uint32_t count;

@@ -6,77 +6,17 @@
 // born as left operands for dV and dK. dQ takes dS from shared memory and is added to global sums.
 #pragma once
 
-#include "hopper/backward_loader.cuh"
-#include "hopper/mma.cuh"
+#include "hopper/backward_dq.cuh"
 
 namespace fulmen::hopper::backward {
 
 constexpr bool kSplit = kRoles == Roles::kSplit;
-constexpr bool kSharedDq = kRoles == Roles::kSharedDq;
 // At S and its exponentials. It gains 3% at head dim 128, and loses as much at 64.
 constexpr bool kTakeTurns = !kSplit && kConfig.qk_dim > 64;
 constexpr int kUpdateParts = kConfig.qk_dim == 256 ? 2 : 1;
 constexpr int kLoaderRegisters = kSharedDq ? 24 : 32;
 constexpr int kDqRegisters = 64;
 constexpr int kConsumerRegisters = kSharedDq ? 240 : 208;
-
-// Computes dQ = dS K piece by piece. Each warp adds its own 16 rows to the global sums.
-class DqAdder {
- public:
-  FULMEN_INLINE DqAdder(Shared& shared, int warp)
-      : scores_(shared.ds, shared.ds_gates), staging_(shared.dq[warp]), warp_(warp) {}
-
-  // Takes the next dS. Two warpgroups that share the pieces swap their shares from step to step.
-  FULMEN_INLINE void add(const KeyTile& k, DqSums& sums) {
-    const ScoreTile& ds = scores_.acquire();
-    ROLLED
-    for (int piece = kSharedDq ? (warp_ / 4 + scores_.stage()) % 2 : 0; piece < kPieces;
-         piece += kDqGroups) {
-      Accumulator<kSlabColumns> dq;
-      start_transpose_product<kElement>(dq, ds.slabs[piece / kPiecesAcross],
-                                        k.slabs[piece % kPiecesAcross]);
-      finish<0>(dq);
-      if (piece + kDqGroups >= kPieces) scores_.release();
-      send(dq, sums.pieces[piece][warp_ % 4]);
-    }
-  }
-
- private:
-  FULMEN_INLINE void send(const Accumulator<kSlabColumns>& dq, WarpPiece& to) {
-    WarpPiece& staged = staging_[sent_++ % kConfig.dq_stages];
-    wait_for_stores<kConfig.dq_stages - 1>();
-    UNROLLED
-    for (int i = 0; i < 8; ++i) {
-      staged.x[i][ptx::lane()] = {dq.x[4 * i], dq.x[4 * i + 1], dq.x[4 * i + 2], dq.x[4 * i + 3]};
-    }
-    ptx::publish_to_async_proxy();
-    ptx::sync_warp();
-    if (ptx::elect()) {
-      ptx::add_floats(&to, &staged, sizeof(WarpPiece));
-      ptx::commit_stores();
-    }
-  }
-
-  Ring<ScoreTile, kConfig.ds_stages> scores_;
-  WarpPiece* staging_;
-  int warp_;
-  uint32_t sent_ = 0;
-};
-
-FULMEN_INLINE void compute_dq(const BackwardParameters& p, Shared& shared, int warp) {
-  Ring keys(shared.k, shared.k_gates);
-  DqAdder adder(shared, warp);
-  for_each_item(shared.queue, [&](const Item& item) {
-    const KeyTile& k = keys.acquire();
-    Step step(item);
-    ROLLED
-    for (int left = ptx::uniform(item.steps); left > 0; --left, step.advance(p, item)) {
-      adder.add(k, dq_sums_at(p, step.record(p, item)));
-    }
-    keys.release();
-  });
-  wait_for_stores();
-}
 
 // A warpgroup that owns dV, dK or both, of 64 keys.
 template <bool kDv, bool kDk>
@@ -90,7 +30,7 @@ class Consumer {
         queries_(shared.queries, shared.query_gates),
         scores_(shared.ds, shared.ds_gates),
         weights_(shared.weights, shared.weight_gates),
-        adder_(shared, kSharedDq ? warp : 0),
+        adder_(p, shared, kSharedDq ? warp : 0),
         turns_(warp / 4),
         warp_row_(warp * kWarpRows) {}
 
@@ -104,30 +44,35 @@ class Consumer {
       if constexpr (kDk) values_.acquire();
 
       // Shared pieces of dQ lag by a step, so that neither warpgroup waits for the other's dS.
-      int earlier_record = 0;
+      PendingDq pending{};
       ROLLED
       for (int step = 0; step < steps; ++step) {
-        const int record = take_step();
-        if (kSharedDq && step > 0) add_dq(earlier_record);
-        earlier_record = record;
+        const PendingDq latest = take_step(item);
+        if (kSharedDq && step > 0) add_dq(item, pending);
+        pending = latest;
       }
       if constexpr (kDk) values_.release();
-      if (kSharedDq && steps > 0) add_dq(earlier_record);
+      if (kSharedDq && steps > 0) add_dq(item, pending);
       if constexpr (kDv) keys_.release();
       write_gradients(item);
     });
   }
 
  private:
+  struct PendingDq {
+    int record;
+    Share share;
+  };
   using Scores = Accumulator<kQueryTile>;
   using NarrowScores = Operand<kQueryTile>;
 
   FULMEN_INLINE int group_row() const { return warp_row_ & -kGroupRows; }
 
-  FULMEN_INLINE void add_dq(int record) { adder_.add(keys_.slot(), dq_sums_at(p_, record)); }
+  FULMEN_INLINE void add_dq(const Item& item, PendingDq pending) {
+    adder_.add(item, keys_.slot(), pending.record, pending.share, [] {});
+  }
 
-  // Returns the index of the step's record.
-  FULMEN_INLINE int take_step() {
+  FULMEN_INLINE PendingDq take_step(const Item& item) {
     const QueryStage& stage = queries_.acquire();
     const RecordFront& record = shared_.records[queries_.stage()];
     NarrowScores p;
@@ -168,12 +113,13 @@ class Consumer {
       write_rows(scores_.claim(), warp_row_, ds);
       scores_.publish();
     }
-    const int index = kSharedDq ? ptx::uniform(record.header.index) : 0;
+    PendingDq pending{};
+    if constexpr (kSharedDq) pending = {ptx::uniform(record.header.index), {record.header, item}};
     ptx::wait_for_mma<0>();
     if constexpr (kDk) pin(dk_);
     if constexpr (kDv) pin(dv_);
     queries_.release();
-    return index;
+    return pending;
   }
 
   FULMEN_INLINE void subtract_max(Scores& s, const RecordHeader& header) const {
@@ -270,7 +216,12 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     shared.query_gates.initialize(1, 8);
     shared.ds_gates.initialize(kKeyWarps, 4 * kDqGroups);
     shared.weight_gates.initialize(4, 4);
-    shared.queue.initialize(1 + 8 + kDqWarps);
+    shared.queue.initialize((kOrdered ? 3 : 1) + 8 + kDqWarps);
+    for (int slot = 0; slot < kDqSlots; ++slot) {
+      ptx::initialize(shared.dq_staged[0][slot], 4);
+      ptx::initialize(shared.dq_staged[1][slot], 4);
+      ptx::initialize(shared.dq_sent[slot], 1);
+    }
   }
   ptx::publish_barriers();
   ptx::wait_for_earlier_kernels();
@@ -281,6 +232,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     ptx::shrink_registers<kLoaderRegisters>();
     if (warp == 0) schedule(p, shared);
     if (warp == 1) load_queries(p, shared);
+    if (kOrdered && warp >= 2) run_courier(p, shared, warp - 2);
   } else if (!kSharedDq && warp >= 12) {
     ptx::shrink_registers<kDqRegisters>();
     compute_dq(p, shared, warp - 12);

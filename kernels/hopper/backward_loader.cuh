@@ -8,7 +8,9 @@ namespace fulmen::hopper::backward {
 
 constexpr Roles kRoles = kConfig.roles;
 constexpr int kKeyTile = kConfig.key_tile();
-constexpr int kDqGroups = kRoles == Roles::kSharedDq ? 2 : 1;
+constexpr bool kSharedDq = kRoles == Roles::kSharedDq;
+constexpr int kDqGroups = kSharedDq ? 2 : 1;
+constexpr int kDqSlots = kDqGroups * kConfig.dq_stages;
 
 // The next item is asked for this many steps before the loader runs out of them.
 constexpr int kLookahead = 2;
@@ -17,10 +19,9 @@ constexpr int kLookahead = 2;
 // them, which takes no memory of their own and does not delay the next K and V.
 constexpr int kBlankStages = kKeyTile / kQueryTile;
 
-// The order of an item's steps, chosen so that blocks want the same queries at about the same time.
-// A single item walks down its tiles once for each head of the group. Those of a pair walk once,
-// and take all the heads at each tile.
-enum class Walk : int32_t { kSingle, kPairDown, kPairUp };
+// The order of an item's steps, chosen so that blocks want the same queries at about the same time:
+// down the tiles once for each head of the group, or once in all with every head at each tile.
+enum class Walk : int32_t { kEachHeadDown, kDown, kUp };
 
 // One tile of keys of one KV head. A step is one tile of queries of one head of its group.
 struct Item {
@@ -38,16 +39,16 @@ struct Item {
 class Step {
  public:
   FULMEN_INLINE explicit Step(const Item& item)
-      : tile_(item.walk == Walk::kPairUp ? item.tiles.begin : item.tiles.end - 1) {}
+      : tile_(item.walk == Walk::kUp ? item.tiles.begin : item.tiles.end - 1) {}
 
   FULMEN_INLINE void advance(const BackwardParameters& p, const Item& item) {
-    if (item.walk == Walk::kSingle) {
+    if (item.walk == Walk::kEachHeadDown) {
       if (--tile_ >= item.tiles.begin) return;
       tile_ = item.tiles.end - 1;
       ++member_;
     } else if (++member_ == p.geometry.group) {
       member_ = 0;
-      tile_ += item.walk == Walk::kPairUp ? 1 : -1;
+      tile_ += item.walk == Walk::kUp ? 1 : -1;
     }
   }
   FULMEN_INLINE int record(const BackwardParameters& p, const Item& item) const {
@@ -82,7 +83,7 @@ struct Shared {
   ValueTile v[kConfig.kv_stages];
   QueryStage queries[kConfig.q_stages];
   ScoreTile ds[kConfig.ds_stages];
-  WarpPiece dq[4 * kDqGroups][kConfig.dq_stages];
+  WarpPiece dq[kDqSlots][4];
   Weights weights[1];
   RecordFront records[kConfig.q_stages];
   Gates<kConfig.kv_stages> k_gates;
@@ -90,9 +91,21 @@ struct Shared {
   Gates<kConfig.q_stages> query_gates;
   Gates<kConfig.ds_stages> ds_gates;
   Gates<1> weight_gates;
+  ptx::Barrier dq_staged[2][kDqSlots];  // For each courier.
+  ptx::Barrier dq_sent[kDqSlots];
   WorkQueue<Item> queue;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+// The whole warp calls it.
+FULMEN_INLINE bool is_sorted(const Packing& packing) {
+  bool decreases = false;
+  ROLLED
+  for (int n = ptx::lane(); n < packing.sequences; n += 32) {
+    decreases |= packing.start(n + 1) < packing.start(n);
+  }
+  return !ptx::any(decreases);
+}
 
 // Turns tickets into items, and loads their keys and values.
 //
@@ -105,10 +118,14 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
   Ring values(shared.v, shared.v_gates);
   Scheduler scheduler(shared.queue);
 
+  // With offsets that decrease, a key tile could wait for one that no ticket stands for.
+  const bool is_stuck =
+      kOrdered && kPacked && !(is_sorted(geometry.queries) && is_sorted(geometry.keys));
+
   const auto hand_out = [&](int unit, int slot, Walk walk) {
     const TilePlace tile =
         place_of_slot(kPacked, geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
-    if (tile.tokens.empty()) return;
+    if (tile.tokens.empty() || is_stuck) return;
     Item& item = scheduler.draft();
     item.keys = tile.extent;
     item.kv_head = unit % geometry.kv_heads;
@@ -121,7 +138,8 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
     item.tiles =
         tiles_that_see<kQueryTile>(kConfig.ranges, p, band, item.first_record, tile.tokens);
     item.steps = item.tiles.size() * geometry.group;
-    item.walk = walk;
+    // In order, a short item that went head by head would be held to the pace of a long one.
+    item.walk = kOrdered && band.low <= 1 - band.queries ? Walk::kDown : walk;
 
     scheduler.hand_out([&](const Item& item) {
       const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
@@ -130,17 +148,17 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
     });
   };
 
-  scheduler.run(p.tickets, [&](uint32_t ticket) {
+  scheduler.run<kOrdered>(p.tickets, [&](uint32_t ticket) {
     const int slots = static_cast<int>(p.sections.ranks);
     const uint32_t pairs = ceil_div(p.sections.ranks, 2U);
-    const bool paired = !kPacked && ticket < p.paired_tickets;
+    const bool paired = !kPacked && !kOrdered && ticket < p.paired_tickets;
     Sections::Job job{static_cast<int32_t>(ticket / pairs), static_cast<int32_t>(ticket % pairs)};
     if (!paired) {
       job = p.sections.job(ticket - p.paired_tickets);
       job.unit += static_cast<int32_t>(p.paired_tickets / pairs);
     }
     ROLLED
-    for (Walk walk = paired ? Walk::kPairDown : Walk::kSingle;; walk = Walk::kPairUp) {
+    for (Walk walk = paired ? Walk::kDown : Walk::kEachHeadDown;; walk = Walk::kUp) {
       hand_out(job.unit, job.rank, walk);
       if (!paired || 2 * job.rank + 1 >= slots) break;
       job.rank = slots - 1 - job.rank;
@@ -167,7 +185,8 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
         ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, record),
                         sizeof(RecordFront), queries.full());
         // The first key tile is the first to add to these sums, and would wait for them to arrive.
-        if (item.first_key == 0) ptx::prefetch_bytes(&dq_sums_at(p, record), sizeof(DqSums));
+        if (!kOrdered && item.first_key == 0)
+          ptx::prefetch_bytes(&dq_sums_at(p, record), sizeof(DqSums));
       }
       queries.advance();
     }

@@ -24,6 +24,7 @@ struct BackwardConfig {
   int v_dim;
   bool packed;
   bool ranges;
+  bool ordered;  // Key tiles add to dQ in a fixed order, and no third kernel runs.
 
   Roles roles;
   int query_tile;

@@ -10,6 +10,7 @@ namespace fulmen::hopper::backward {
 
 constexpr Element kElement = kConfig.element;
 constexpr bool kPacked = kConfig.packed;
+constexpr bool kOrdered = kConfig.ordered;
 constexpr int kQueryTile = kConfig.query_tile;
 
 using Record = fulmen::Record<kQueryTile>;
@@ -34,29 +35,18 @@ FULMEN_INLINE DqSums& dq_sums_at(const BackwardParameters& p, int index) {
   return static_cast<DqSums*>(p.dq_sums)[index];
 }
 
-extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_prepare(
-    const __grid_constant__ BackwardParameters p) {
-  ptx::let_next_kernel_start();
-  const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  write_record<kElement, kQueryTile, kConfig.v_dim>(kPacked, kConfig.ranges, p, tile,
-                                                    dq_sums_at(p, tile.index));
-}
-
-// Scales the sums and rounds them to dQ. A thread takes 8 columns of a quad's two rows.
-extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_finish(
-    const __grid_constant__ BackwardParameters p) {
-  ptx::wait_for_earlier_kernels();
-  const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  if (tile.place.tokens.empty()) return;
+// Writes a tile of dQ from its sums, or as zeros. A thread takes 8 columns of a quad's two rows.
+template <bool kZero>
+FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) {
   const Extent& extent = tile.place.extent;
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = thread / 64;
   const int quad = thread / 8 % 8;
   const int octet = thread % 8;
 
-  float4 sums[kPieces][4];
+  float4 sums[kPieces][4] = {};
   UNROLLED
-  for (int i = 0; i < kPieces * 4; ++i) {
+  for (int i = 0; !kZero && i < kPieces * 4; ++i) {
     sums[i / 4][i % 4] = dq_sums_at(p, tile.index).pieces[i / 4][warp].x[octet][4 * quad + i % 4];
   }
   UNROLLED
@@ -73,6 +63,23 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_fin
     *reinterpret_cast<uint4*>(p.dq.at(extent.batch, extent.start + query, tile.head) + column) = {
         pair(0), pair(1), pair(2), pair(3)};
   }
+}
+
+extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_prepare(
+    const __grid_constant__ BackwardParameters p) {
+  ptx::let_next_kernel_start();
+  const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
+  const bool sees_nothing = write_record<kElement, kQueryTile, kConfig.v_dim>(
+      kPacked, kConfig.ranges, p, tile, dq_sums_at(p, tile.index), kOrdered ? 0 : 1);
+  // No key tile will be the last to add to these queries.
+  if (kOrdered && ptx::any_in_block(sees_nothing)) write_dq<true>(p, tile);
+}
+
+extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_finish(
+    const __grid_constant__ BackwardParameters p) {
+  ptx::wait_for_earlier_kernels();
+  const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
+  if (!tile.place.tokens.empty()) write_dq<false>(p, tile);
 }
 
 }  // namespace fulmen::hopper::backward

@@ -106,13 +106,20 @@ class Scheduler {
       : queue_(queue), cursor_(queue.cursor()) {}
 
   // Calls work(ticket) for each ticket that falls to this block, and then ends the queue.
-  template <class Work>
+  // Block b starts on ticket b, unless kDrawFirst. Blocks that wait for each other need that, since
+  // the one with an earlier number may not have started.
+  template <bool kDrawFirst = false, class Work>
   FULMEN_INLINE void run(const Tickets& tickets, Work work) {
-    for (uint32_t ticket = blockIdx.x; ticket < tickets.count;) {
-      work(ticket);
+    const uint32_t dealt = kDrawFirst ? 0 : gridDim.x;
+    const auto draw = [&] {
       uint32_t drawn = 0;
-      if (ptx::lane() == 0) drawn = ptx::count_and_wrap(tickets.counter, tickets.count - 1);
-      ticket = gridDim.x + ptx::uniform(static_cast<int>(drawn));
+      const uint32_t last = tickets.count - dealt + gridDim.x - 1;
+      if (ptx::lane() == 0) drawn = ptx::count_and_wrap(tickets.counter, last);
+      return dealt + ptx::uniform(static_cast<int>(drawn));
+    };
+    for (uint32_t ticket = kDrawFirst ? draw() : blockIdx.x; ticket < tickets.count;
+         ticket = draw()) {
+      work(ticket);
     }
     draft().is_end = true;
     cursor_.publish();

@@ -50,13 +50,19 @@ FULMEN_INLINE void store_box(const TensorMap& map, Coordinates<5> c, const void*
 #undef FULMEN_AT4
 #undef FULMEN_AT5
 
-// Addresses and sizes of these three are multiples of 16.
+// Addresses and sizes of these four are multiples of 16.
 FULMEN_INLINE void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
+}
+
+FULMEN_INLINE void store_bytes(void* to, const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
 }
 
 // Brings them into L2.
@@ -79,6 +85,25 @@ FULMEN_INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" 
 template <int kPending>
 FULMEN_INLINE void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits until all this thread's groups have landed, and then tells other blocks.
+FULMEN_INLINE void set_count_after_stores(int32_t& count, int32_t value) {
+  asm volatile("cp.async.bulk.wait_group 0; st.release.gpu.global.s32 [%0], %1;" ::"l"(&count),
+               "r"(value)
+               : "memory");
+}
+
+// Blocks until `count` is at least `value`. What was stored before it was set can then be read, or
+// added to, by this thread and by the copies that it issues.
+FULMEN_INLINE void wait_for_count(const int32_t& count, int32_t value) {
+  asm volatile(
+      "{ .reg .pred low; .reg .s32 seen;\n"
+      "again: ld.acquire.gpu.global.s32 seen, [%0]; setp.lt.s32 low, seen, %1;\n"
+      "  vote.sync.any.pred low, low, 0xffffffff; @low bra.uni again;\n"
+      "  fence.proxy.async.global; }" ::"l"(&count),
+      "r"(value)
+      : "memory");
 }
 
 }  // namespace fulmen::ptx

@@ -51,11 +51,25 @@ class Backward final : public Pass {
     const bool is_causal = !p.is_packed() && !p.has_ranges() && is_uneven(p) &&
                            p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
     const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
-    const bool in_pairs = is_causal && int64_t{p.queries} * p.group() > kPairingBytes / row_bytes;
+    const bool in_pairs =
+        !config_.ordered && is_causal && int64_t{p.queries} * p.group() > kPairingBytes / row_bytes;
     const int64_t paired_units = in_pairs ? greater<int64_t>(units - last_units, 0) : 0;
     paired_tickets_ = paired_units * pairs;
     tickets_ = paired_tickets_ + (units - paired_units) * tiles;
-    sections_ = make_sections(units - paired_units, 1, tiles, last_units);
+    sections_ = make_sections(units - paired_units, config_.ordered ? units_to_interleave() : 1,
+                              tiles, last_units);
+  }
+
+  // In order, a key tile can follow the one before it only at a distance of about two steps. So
+  // that it does not spend them waiting, this many units' tickets are drawn in between.
+  int64_t units_to_interleave() const {
+    const Problem& p = problem();
+    const int64_t length = p.is_packed() ? p.queries / p.sequences : p.queries;
+    const Band band = p.band.resolve(p.queries, p.keys);
+    const int64_t queries =
+        lesser<int64_t>(is_uneven(p) ? length / 2 : length, band.high - band.low);
+    const int64_t steps = greater<int64_t>(queries * p.group() / config_.query_tile, 1);
+    return ceil_div(int64_t{2} * multiprocessors(), steps);
   }
 
   void load_kernels(const gpu::DeviceScope& scope) const override {
@@ -89,7 +103,7 @@ class Backward final : public Pass {
     copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}, {out_, a.out}, {dout_, a.dout}});
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
-    gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);
+    if (!config_.ordered) gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);
     copy_out(a, {{dq_, a.dq}, {dk_, a.dk}, {dv_, a.dv}});
   }
 

@@ -82,7 +82,7 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
   return config;
 }
 
-BackwardConfig backward_config(const Structure& structure) {
+BackwardConfig backward_config(const Structure& structure, bool ordered) {
   const auto [qk, v] = structure.dims;
   // A thread's registers for the dK and dV of 64 keys. It needs 80 more for a step, and has 208 in
   // a block of four warpgroups and 240 in one of three.
@@ -95,6 +95,7 @@ BackwardConfig backward_config(const Structure& structure) {
                         .v_dim = v,
                         .packed = structure.packed,
                         .ranges = structure.ranges,
+                        .ordered = ordered,
                         .roles = roles,
                         .query_tile = accumulators <= 64 ? 128 : 64,
                         .kv_stages = qk == 64 ? 2 : 1,
@@ -129,7 +130,7 @@ ForwardConfig forward_config(const Problem& problem) {
 }
 
 BackwardConfig backward_config(const Problem& problem) {
-  return backward_config(structure_of(problem));
+  return backward_config(structure_of(problem), problem.deterministic != 0);
 }
 
 gpu::Program program_of(const ForwardConfig& c) {
@@ -143,11 +144,13 @@ gpu::Program program_of(const ForwardConfig& c) {
 }
 
 gpu::Program program_of(const BackwardConfig& c) {
-  return {concat(name_of("backward", c), "-", c.query_tile, "x", c.key_tile()),
-          source_of("backward", "BackwardConfig", c, ", .roles = fulmen::hopper::Roles{",
-                    static_cast<int>(c.roles), "}, .query_tile = ", c.query_tile,
-                    ", .kv_stages = ", c.kv_stages, ", .q_stages = ", c.q_stages,
-                    ", .ds_stages = ", c.ds_stages, ", .dq_stages = ", c.dq_stages),
+  return {concat(name_of("backward", c), c.ordered ? "-ordered" : "", "-", c.query_tile, "x",
+                 c.key_tile()),
+          source_of("backward", "BackwardConfig", c, ", .ordered = ", c.ordered,
+                    ", .roles = fulmen::hopper::Roles{", static_cast<int>(c.roles),
+                    "}, .query_tile = ", c.query_tile, ", .kv_stages = ", c.kv_stages,
+                    ", .q_stages = ", c.q_stages, ", .ds_stages = ", c.ds_stages,
+                    ", .dq_stages = ", c.dq_stages),
           kArch};
 }
 
@@ -157,7 +160,9 @@ std::vector<gpu::Program> all_programs() {
     for (const HeadDims dims : kHeadDims) {
       for (int features = 0; features < 4; ++features) {
         const Structure structure{element, dims, (features & 1) != 0, (features & 2) != 0};
-        programs.push_back(program_of(backward_config(structure)));
+        for (const bool ordered : {false, true}) {
+          programs.push_back(program_of(backward_config(structure, ordered)));
+        }
         for (const bool scale_first : {false, true}) {
           for (int consumers = 2; consumers <= most_consumers(dims); ++consumers) {
             programs.push_back(program_of(forward_config(structure, scale_first, consumers)));

@@ -56,8 +56,11 @@ void store_box(const void* map, const int32_t* at, int rank, uint32_t from);
 void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier);
 void prefetch_bytes(const void* from, uint32_t bytes);
 void add_floats(void* to, uint32_t from, uint32_t bytes);
+void store_bytes(void* to, uint32_t from, uint32_t bytes);
 void commit_stores();
 void wait_until_stores_have_read(int pending);
+void set_count_after_stores(int32_t& count, int32_t value);
+void wait_for_count(const int32_t& count, int32_t value);
 
 void start_copy(uint32_t to, const void* from, bool exists);
 void commit_copies();

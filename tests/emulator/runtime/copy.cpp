@@ -95,20 +95,26 @@ void start_load(Pieces pieces, uint32_t barrier) {
 
 using Data = std::array<float, kChunkBytes / sizeof(float)>;
 
+void overwrite(const Piece& to, const Data& data) { std::memcpy(to.global, &data, to.present); }
+
 void start_store(const Pieces& pieces, void (*write)(const Piece&, const Data&)) {
   SharedMemory& shared = self->block->shared;
   std::vector<Data> data(pieces.size());
   for (size_t i = 0; i < pieces.size(); ++i) {
     std::memcpy(&data[i], shared.begin_async_read("a TMA store", pieces[i].shared), kChunkBytes);
   }
-  self->stores.add([&shared, pieces, data = std::move(data), write] {
-    for (const Piece& piece : pieces) shared.end_async_read(piece.shared);
-    grid->later([pieces, data, write] {
-      for (size_t i = 0; i < pieces.size(); ++i) {
-        if (pieces[i].present != 0) write(pieces[i], data[i]);
-      }
-    });
-  });
+  ++*self->stores_under_way;
+  self->stores.add(
+      [&shared, pieces, data = std::move(data), write, count = self->stores_under_way] {
+        for (const Piece& piece : pieces) shared.end_async_read(piece.shared);
+        grid->later([pieces, data, write, count] {
+          for (size_t i = 0; i < pieces.size(); ++i) {
+            if (pieces[i].present != 0) write(pieces[i], data[i]);
+          }
+          --*count;
+          grid->wake(grid->watchers(count.get()));
+        });
+      });
 }
 
 }  // namespace
@@ -125,8 +131,11 @@ void prefetch_bytes(const void* from, uint32_t bytes) { check_run("a prefetch", 
 
 void store_box(const void* map, const int32_t* at, int rank, uint32_t from) {
   if (*std::min_element(at, at + rank) < 0) fault("a TMA store has a negative coordinate");
-  start_store(pieces_of_box("a TMA store", map, at, rank, from),
-              [](const Piece& to, const Data& data) { std::memcpy(to.global, &data, to.present); });
+  start_store(pieces_of_box("a TMA store", map, at, rank, from), overwrite);
+}
+
+void store_bytes(void* to, uint32_t from, uint32_t bytes) {
+  start_store(pieces_of_run("a TMA store", to, from, bytes), overwrite);
 }
 
 void add_floats(void* to, uint32_t from, uint32_t bytes) {
@@ -139,6 +148,25 @@ void add_floats(void* to, uint32_t from, uint32_t bytes) {
 
 void commit_stores() { self->stores.commit(); }
 void wait_until_stores_have_read(int pending) { self->stores.wait(pending); }
+
+void set_count_after_stores(int32_t& count, int32_t value) {
+  self->stores.wait(0);
+  while (*self->stores_under_way != 0) {
+    grid->watchers(self->stores_under_way.get()).push_back(self);
+    grid->suspend([] { return "waiting for TMA stores that were never committed"; });
+  }
+  check_global("a count", reinterpret_cast<uintptr_t>(&count), sizeof(count));
+  count = value;
+  grid->wake(grid->watchers(&count));
+}
+
+void wait_for_count(const int32_t& count, int32_t value) {
+  check_global("a count", reinterpret_cast<uintptr_t>(&count), sizeof(count));
+  while (count < value) {
+    grid->watchers(&count).push_back(self);
+    grid->suspend([&] { return concat("waiting for a count of ", count, " to reach ", value); });
+  }
+}
 
 void start_copy(uint32_t to, const void* from, bool exists) {
   if (exists) check_run("a cp.async", from, kChunkBytes);

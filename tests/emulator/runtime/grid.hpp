@@ -8,6 +8,7 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <memory>
 #include <ostream>
 #include <random>
 #include <string>
@@ -58,6 +59,8 @@ struct Thread {
   uint32_t gathers = 0;
   Groups copies;
   Groups stores;
+  // Counts the stores that have yet to land, which may outlive the thread.
+  std::shared_ptr<int32_t> stores_under_way = std::make_shared<int32_t>();
 };
 
 // A warp's 16 rows of a wgmma's result, while its registers hold poison.
@@ -151,6 +154,9 @@ class Grid {
   // A failed launch puts its counters back, so that it does not spoil the launches after it.
   void remember(uint32_t* counter) { counters_.try_emplace(counter, *counter); }
 
+  // The threads that wait for a word outside shared memory to change.
+  std::vector<Thread*>& watchers(const int32_t* word) { return watchers_[word]; }
+
   void wake(Warp& warp, uint32_t lanes);
   void wake(std::vector<Thread*>& threads);
 
@@ -185,6 +191,7 @@ class Grid {
   std::list<Block> blocks_;
   Block* entered_ = nullptr;
   std::map<uint32_t*, uint32_t> counters_;
+  std::map<const int32_t*, std::vector<Thread*>> watchers_;
 
   Fiber scheduler_;
   Warp* turn_ = nullptr;

@@ -25,12 +25,18 @@ inline void load_bytes(void* to, const void* from, uint32_t bytes, Barrier& barr
   emulator::load_bytes(shared_address(to), from, bytes, shared_address(&barrier));
 }
 
+inline void store_bytes(void* to, const void* from, uint32_t bytes) {
+  emulator::store_bytes(to, shared_address(from), bytes);
+}
+
 inline void add_floats(void* to, const void* from, uint32_t bytes) {
   emulator::add_floats(to, shared_address(from), bytes);
 }
 
 using emulator::commit_stores;
 using emulator::prefetch_bytes;
+using emulator::set_count_after_stores;
+using emulator::wait_for_count;
 
 template <int kPending>
 void wait_until_stores_have_read() {
