@@ -47,7 +47,7 @@ size_t workspace_bytes(const SharedPlan& plan) {
 }  // namespace
 
 Call::Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-           std::optional<double> scale, int32_t threads) {
+           std::optional<double> scale, bool deterministic, int32_t threads) {
   const bool backward = operands.size() == kOperands.size();
   if ((!backward && operands.size() != kForwardOperands) || indices.size() != kIndices.size()) {
     throw nb::type_error("attention: wrong number of tensors.");
@@ -65,6 +65,7 @@ Call::Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band
   problem_.right = {band[2], band[3]};
   problem_.has_scale = scale.has_value() ? 1 : 0;
   problem_.scale = static_cast<float>(scale.value_or(0));
+  problem_.deterministic = deterministic ? 1 : 0;
   arguments_.size = sizeof arguments_;
 
   const auto fill = [&](std::span<const Slot> slots, const nb::tuple& objects) {

@@ -16,7 +16,7 @@ using Band = std::array<int64_t, 4>;
 class Call {
  public:
   Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-       std::optional<double> scale, int32_t threads);
+       std::optional<double> scale, bool deterministic, int32_t threads);
 
   void run(nb::handle status, nb::handle allocate);
   nb::dict describe() const;

@@ -13,13 +13,14 @@ namespace fulmen::python {
 namespace {
 
 void run(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-         std::optional<double> scale, int32_t threads, nb::handle status, nb::handle allocate) {
-  Call(operands, indices, band, scale, threads).run(status, allocate);
+         std::optional<double> scale, bool deterministic, int32_t threads, nb::handle status,
+         nb::handle allocate) {
+  Call(operands, indices, band, scale, deterministic, threads).run(status, allocate);
 }
 
 nb::dict describe(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-                  std::optional<double> scale, int32_t threads) {
-  return Call(operands, indices, band, scale, threads).describe();
+                  std::optional<double> scale, bool deterministic, int32_t threads) {
+  return Call(operands, indices, band, scale, deterministic, threads).describe();
 }
 
 // The report holds paths, which need not be UTF-8.
@@ -36,8 +37,8 @@ void add_nvrtc_folder(const nb::bytes& folder) { check(fulmen_add_nvrtc_folder(f
 
 void define(nb::module_& module) {
   using nb::arg;
-  module.def("run", run, arg(), arg(), arg(), arg().none(), arg(), arg().none(), arg());
-  module.def("describe", describe, arg(), arg(), arg(), arg().none(), arg());
+  module.def("run", run, arg(), arg(), arg(), arg().none(), arg(), arg(), arg().none(), arg());
+  module.def("describe", describe, arg(), arg(), arg(), arg().none(), arg(), arg());
   module.def("version", fulmen_version);
   module.def("system_report", system_report);
   module.def("add_nvrtc_folder", add_nvrtc_folder);

@@ -98,8 +98,7 @@ def attention(
         scale: Of any sign. The default is 1 / sqrt(dim).
         bias, softcap, alibi, sinks, dropout: Not supported: anything but their neutral values
             raises NotImplementedError.
-        deterministic: Insist on results that repeat bit for bit. All do but the gradients on a GPU,
-            for which this raises NotImplementedError.
+        deterministic: Make the gradients on a GPU repeat bit for bit, as all other results do.
         return_lse: Also return the log of each row's sum of exponentials. It is differentiable.
 
     Returns:
@@ -111,14 +110,16 @@ def attention(
     if scale is not None and type(scale) is not float:
         scale = _request.to_scale(scale)
     framework = framework_of(q)
-    q, k, v = framework.operands(q, k, v, deterministic)
+    q, k, v = framework.operands(q, k, v)
     batched = q.ndim == k.ndim == v.ndim == 4
     if not batched:
         q, k, v = _request.add_batch_axis(q, k, v, sequences)
     indices, band = _request.visibility(framework, q, k, mask, sequences)
     status = None if sequences is None else sequences._status
 
-    out, lse = framework.attention(q, k, v, indices, band, scale, status, bool(return_lse))
+    out, lse = framework.attention(
+        q, k, v, indices, band, scale, bool(deterministic), status, bool(return_lse)
+    )
 
     if lse is None:
         return out if batched else out.squeeze(0)

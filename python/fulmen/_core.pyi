@@ -14,6 +14,7 @@ def run(
     indices: tuple[object, ...],
     band: Sequence[int],
     scale: float | None,
+    deterministic: bool,
     threads: int,
     status: object,
     allocate: Callable[[Any, int], object],
@@ -26,6 +27,7 @@ def describe(
     indices: tuple[object, ...],
     band: Sequence[int],
     scale: float | None,
+    deterministic: bool,
     threads: int,
     /,
 ) -> dict[str, Any]:

@@ -78,11 +78,13 @@ def explain(
     _request.refuse_unsupported(bias, softcap, alibi, sinks, dropout)
     scale = None if scale is None else _request.to_scale(scale)
     framework = framework_of(q)
-    q, k, v = framework.operands(q, k, v, deterministic)
+    q, k, v = framework.operands(q, k, v)
     if not q.ndim == k.ndim == v.ndim == 4:
         q, k, v = _request.add_batch_axis(q, k, v, sequences)
     indices, band = _request.visibility(framework, q, k, mask, sequences)
-    forward, backward = framework.describe(q, k, v, indices, band, scale, bool(return_lse))
+    forward, backward = framework.describe(
+        q, k, v, indices, band, scale, bool(deterministic), bool(return_lse)
+    )
 
     on_host = tuple(None if x is None else framework.to_host(x).astype(np.int64) for x in indices)
     groups = list(_visible_keys(q.shape[0], q.shape[1], k.shape[1], on_host, band))

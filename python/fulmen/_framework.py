@@ -17,7 +17,7 @@ class Framework(Protocol):
     def xp(self) -> Any:
         """The library itself, for the functions that NumPy and PyTorch spell alike."""
 
-    def operands(self, q: Array, k: Array, v: Array, deterministic: bool) -> tuple[Array, ...]:
+    def operands(self, q: Array, k: Array, v: Array) -> tuple[Array, ...]:
         """Check the types of q, k and v, and return them as the kernels will see them."""
 
     def attention(
@@ -28,6 +28,7 @@ class Framework(Protocol):
         indices: Indices,
         band: Band,
         scale: float | None,
+        deterministic: bool,
         status: Array | None,
         return_lse: bool,
     ) -> tuple[Array, Array | None]: ...
@@ -40,6 +41,7 @@ class Framework(Protocol):
         indices: Indices,
         band: Band,
         scale: float | None,
+        deterministic: bool,
         return_lse: bool,
     ) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """Return the facts of the forward pass, and of the backward pass if there can be one."""

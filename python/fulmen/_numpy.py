@@ -14,7 +14,7 @@ _DEFAULT_THREADS = 0
 _MOST_REMEMBERED = 8
 
 
-def operands(q: Array, k: Array, v: Array, deterministic: bool) -> tuple[Array, ...]:
+def operands(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
     for name, array in (("q", q), ("k", k), ("v", v)):
         if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
             raise TypeError(
@@ -61,12 +61,13 @@ def attention(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
     status: Array | None,
     return_lse: bool,
 ) -> tuple[Array, Array | None]:
     out, lse = _outputs(q, v, return_lse)
     arrays = _exportable(q, k, v, out, lse, None, None)
-    _core.run(arrays, indices, band, scale, _DEFAULT_THREADS, status, _workspace)
+    _core.run(arrays, indices, band, scale, deterministic, _DEFAULT_THREADS, status, _workspace)
     return out, lse
 
 
@@ -77,10 +78,11 @@ def describe(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
     return_lse: bool,
 ) -> tuple[dict[str, Any], None]:
     arrays = _exportable(q, k, v, *_outputs(q, v, return_lse), None, None)
-    return _core.describe(arrays, indices, band, scale, _DEFAULT_THREADS), None
+    return _core.describe(arrays, indices, band, scale, deterministic, _DEFAULT_THREADS), None
 
 
 def is_traced(like: Array) -> bool:

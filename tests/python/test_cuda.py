@@ -184,11 +184,13 @@ def test_bad_offsets_are_clamped_and_reported(side, bad, clamped):
 
 
 @pytest.mark.sanitizer
-def test_offsets_that_claim_every_token_many_times_stay_inside_the_buffers():
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_offsets_that_claim_every_token_many_times_stay_inside_the_buffers(deterministic):
     inputs = random_inputs("cuda", queries=700, heads=2)
     status = int32([0], "cuda")
 
-    run(*inputs, sequences=Sequences(int32([0, 700] * 20, "cuda"), status=status))
+    sequences = Sequences(int32([0, 700] * 20, "cuda"), status=status)
+    run(*inputs, sequences=sequences, deterministic=deterministic)
 
     assert status.item() == Sequences.BAD_QUERIES | Sequences.BAD_KEYS
     assert_accurate(run(*inputs, sequences=Sequences([0, 700])), *inputs)
@@ -272,21 +274,18 @@ def test_tensors_on_another_device_are_refused_by_name():
         fulmen.attention(q, k, v, sequences=Sequences(int32([0, 8], "cpu")))
 
 
-def test_a_deterministic_backward_pass_is_refused_by_name():
-    inputs = random_inputs("cuda", queries=8)
+@pytest.mark.parametrize("warn_only", [False, True])
+def test_the_backward_pass_follows_use_deterministic_algorithms(warn_only):
+    inputs = random_inputs("cuda", queries=1500, heads=4)
+    expected = differentiate(fulmen.attention, *inputs, deterministic=True)
 
-    with pytest.raises(NotImplementedError, match="deterministic=True"):
-        differentiate(fulmen.attention, *inputs, deterministic=True)
     try:
-        torch.use_deterministic_algorithms(True)
-        fulmen.attention(*inputs[:3])
-        with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-            differentiate(fulmen.attention, *inputs)
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        with pytest.warns(UserWarning, match="does not have a deterministic implementation"):
-            results = differentiate(fulmen.attention, *inputs)
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        results = differentiate(fulmen.attention, *inputs)
     finally:
         torch.use_deterministic_algorithms(False)
+
+    assert torch.equal(results["dq"], expected["dq"])
     assert_accurate(results, *inputs)
 
 

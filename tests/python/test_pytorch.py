@@ -214,7 +214,7 @@ def test_the_operators_pass_opcheck(device, layout):
     )
     v, dout = v[..., :32], dout[..., :32]
     offsets = int32([0, 5, 12], device) if layout == "sliced" else None
-    visibility = (offsets, offsets, None, None, None, [0, 0, 1, 0], None)
+    visibility = (offsets, offsets, None, None, None, [0, 0, 1, 0], None, False)
     out, _, row_max, row_sum, _ = fulmen.ops.attention(q, k, v, *visibility, False, True, False)
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
 

@@ -33,11 +33,12 @@ MANY_TILES = [Size(12, (16, 4), 300), Size(96, (8, 8), 130), Size(1, (6, 2), 210
 MANY_PACKED_TILES = [Size(40, (16, 4), 500), Size(300, (4, 2), 70), Size(3, (6, 6), 1900)]
 
 
-def check(device, variant, seeds, sizes=(None,)):
+def check(device, variant, seeds, sizes=(None,), **options):
     reports = []
     drawn = list(zip(seeds, itertools.cycle(sizes)))
     for seed, size in drawn:
         problem = Problem(device, variant, seed, size)
+        problem.options |= options
         try:
             faults = problem.faults()
         except Exception as error:
@@ -68,7 +69,17 @@ def test_far_more_tiles_than_multiprocessors(variant):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("variant", VARIANTS[:16], ids=str)
+def test_deterministic_gradients(variant):
+    check("cuda", variant, range(200, 210), deterministic=True)
+    sizes = MANY_PACKED_TILES if variant.packed else MANY_TILES
+    check("cuda", variant, [310, 311, 312], sizes, deterministic=True)
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("variant", SANITIZED, ids=str)
 def test_small_sample(device, variant):
     check(device, variant, range(100, 104))
+    check(device, variant, [104], deterministic=True)

@@ -14,7 +14,7 @@ from fulmen._types import Band, Indices
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def operands(q: Any, k: Any, v: Any, deterministic: bool) -> tuple[Tensor, ...]:
+def operands(q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(
             f"attention: q is a tensor, but k is a {type(k).__name__} and v is a "
@@ -27,11 +27,6 @@ def operands(q: Any, k: Any, v: Any, deterministic: bool) -> tuple[Tensor, ...]:
         raise TypeError(
             "attention: q, k and v must have one type, which is float16, bfloat16 or float32, but "
             f"are {dtype}, {k.dtype} and {v.dtype}."
-        )
-    if deterministic and q.is_cuda and launch.needs_gradient(q, k, v):
-        raise NotImplementedError(
-            "attention: deterministic=True is not supported on CUDA when gradients are needed, "
-            "because dq is summed in an order that varies. The forward pass always repeats."
         )
     return q, k, v
 
@@ -50,6 +45,7 @@ def attention(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
     status: Tensor | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor | None]:
@@ -64,17 +60,18 @@ def attention(
             )
         # Under vmap, a tensor does not show whether it needs a gradient.
         with_gradient |= _are_functorch_transforms_active() and torch.is_grad_enabled()
+        wanted = (return_lse, with_gradient, status is not None)
         out, lse, _, _, faults = ops.attention(
-            q, k, v, *indices, band, scale, return_lse, with_gradient, status is not None
+            q, k, v, *indices, band, scale, deterministic, *wanted
         )
         if status is not None:
             status.bitwise_or_(faults.view(status.shape))
         return out, lse if return_lse else None
+    options = (indices, band, scale, deterministic, status, return_lse)
     if with_gradient:
-        options = (indices, band, scale, status, return_lse)
         out, lse = ops.Attention.apply(q, k, v, options)  # type: ignore[no-untyped-call]
         return out, lse
-    return launch.forward(q, k, v, indices, band, scale, status, return_lse, False)[:2]
+    return launch.forward(q, k, v, *options, False)[:2]
 
 
 def _refuse_tangents(*tensors: Tensor) -> None:

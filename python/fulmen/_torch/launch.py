@@ -50,13 +50,14 @@ def forward(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
     status: Tensor | None,
     with_lse: bool,
     with_statistics: bool,
 ) -> Outputs:
     outputs = new_outputs(q, v, with_lse, with_statistics)
     threads = torch.get_num_threads()
-    _core.run((q, k, v, *outputs), indices, band, scale, threads, status, _workspace)
+    _core.run((q, k, v, *outputs), indices, band, scale, deterministic, threads, status, _workspace)
     return outputs
 
 
@@ -72,23 +73,28 @@ def backward(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
 ) -> Gradients:
-    if q.is_cuda and torch.are_deterministic_algorithms_enabled():
-        _alert_not_deterministic()
     gradients = new_gradients(q, k, v)
     operands = (q, k, v, out, None, row_max, row_sum, dout, dlse, *gradients)
-    _core.run(operands, indices, band, scale, torch.get_num_threads(), None, _workspace)
+    threads = torch.get_num_threads()
+    in_order = deterministic or torch.are_deterministic_algorithms_enabled()
+    try:
+        _core.run(operands, indices, band, scale, in_order, threads, None, _workspace)
+    except NotImplementedError as refusal:
+        if not in_order or _is_strict(deterministic):
+            raise
+        _core.run(operands, indices, band, scale, False, threads, None, _workspace)
+        warnings.warn(f"{refusal} It ran anyway, since warn_only is set.", stacklevel=2)
     return gradients
 
 
-def _alert_not_deterministic() -> None:
-    message = (
-        "fulmen.attention's backward pass on CUDA does not have a deterministic implementation, "
-        "but torch.use_deterministic_algorithms(True) is set."
+def _is_strict(deterministic: bool) -> bool:
+    """Whether gradients that may not repeat are an error."""
+    return deterministic or (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
     )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise RuntimeError(f"{message} Pass warn_only=True to it to run anyway.")
-    warnings.warn(message, stacklevel=2)
 
 
 def describe(
@@ -98,11 +104,12 @@ def describe(
     indices: Indices,
     band: Band,
     scale: float | None,
+    deterministic: bool,
     return_lse: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     out, lse, row_max, row_sum = new_outputs(q, v, return_lse, True)
     statistics = (row_max, row_sum) if needs_gradient(q, k, v) else (None, None)
-    options = (indices, band, scale, torch.get_num_threads())
+    options = (indices, band, scale, _is_strict(deterministic), torch.get_num_threads())
     gradients = new_gradients(q, k, v)
     return (
         _core.describe((q, k, v, out, lse, *statistics), *options),

@@ -9,9 +9,9 @@ from fulmen._torch import launch
 from fulmen._torch.tracing import needs_dispatcher
 from fulmen._types import Band, Indices
 
-_VISIBILITY = (
+_PROBLEM = (
     "Tensor? q_offsets, Tensor? k_offsets, Tensor? q_lengths, Tensor? k_lengths, "
-    "Tensor? key_ranges, SymInt[] band, float? scale"
+    "Tensor? key_ranges, SymInt[] band, float? scale, bool deterministic"
 )
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
@@ -19,14 +19,14 @@ library = torch.library.Library("fulmen", "DEF")
 # An operator with a gradient may not change its arguments, so this one returns a fresh status word.
 # Results that were not asked for are empty.
 library.define(
-    f"attention(Tensor q, Tensor k, Tensor v, {_VISIBILITY}, "
+    f"attention(Tensor q, Tensor k, Tensor v, {_PROBLEM}, "
     "bool with_lse, bool with_statistics, bool with_status) "
     "-> (Tensor out, Tensor lse, Tensor row_max, Tensor row_sum, Tensor status)",
     tags=_TAGS,
 )
 library.define(
     "attention_backward(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, "
-    f"Tensor row_max, Tensor row_sum, {_VISIBILITY}) -> (Tensor dq, Tensor dk, Tensor dv)",
+    f"Tensor row_max, Tensor row_sum, {_PROBLEM}) -> (Tensor dq, Tensor dk, Tensor dv)",
     tags=_TAGS,
 )
 attention = torch.ops.fulmen.attention.default
@@ -38,10 +38,12 @@ def _results(q: Tensor, outputs: launch.Outputs, status: Tensor) -> tuple[Tensor
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    *indices, band, scale, with_lse, with_statistics, with_status = options
+    *indices, band, scale, deterministic, with_lse, with_statistics, with_status = options
     status = q.new_zeros(int(with_status), dtype=torch.int32)
     word = status if with_status else None
-    outputs = launch.forward(q, k, v, tuple(indices), band, scale, word, with_lse, with_statistics)
+    outputs = launch.forward(
+        q, k, v, tuple(indices), band, scale, deterministic, word, with_lse, with_statistics
+    )
     return _results(q, outputs, status)
 
 
@@ -52,8 +54,10 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tenso
 
 
 def _backward(*arguments: Any) -> launch.Gradients:
-    dout, dlse, q, k, v, out, row_max, row_sum, *indices, band, scale = arguments
-    return launch.backward(dout, dlse, q, k, v, out, row_max, row_sum, tuple(indices), band, scale)
+    dout, dlse, q, k, v, out, row_max, row_sum, *indices, band, scale, deterministic = arguments
+    return launch.backward(
+        dout, dlse, q, k, v, out, row_max, row_sum, tuple(indices), band, scale, deterministic
+    )
 
 
 def _fake_backward(
@@ -62,12 +66,13 @@ def _fake_backward(
     return launch.new_gradients(q, k, v)
 
 
-def _save(ctx: Any, tensors: tuple[Tensor | None, ...], band: Band, scale: float | None) -> None:
+def _save(
+    ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Band, float | None, bool]
+) -> None:
     """`tensors` is q, k, v, out, row_max, row_sum and the indices."""
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
-    ctx.band = band
-    ctx.scale = scale
+    ctx.options = options
 
 
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> launch.Gradients:
@@ -78,15 +83,15 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> launch.Gra
     # With gradients on, only the operator leaves a node that refuses a second derivative.
     indirect = torch.is_grad_enabled() or needs_dispatcher(dout, out, q if dlse is None else dlse)
     run = attention_backward if indirect or needs_dispatcher(q, k, v) else _backward
-    gradients: launch.Gradients = run(dout, dlse, *saved, ctx.band, ctx.scale)
+    gradients: launch.Gradients = run(dout, dlse, *saved, *ctx.options)
     return gradients
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, *indices, band, scale, ctx.with_lse, ctx.with_statistics, _ = inputs
+    q, k, v, *indices, band, scale, deterministic, ctx.with_lse, ctx.with_statistics, _ = inputs
     out, lse, row_max, row_sum, _ = output
     ctx.mark_non_differentiable(row_max, row_sum, *(() if ctx.with_lse else (lse,)))
-    _save(ctx, (q, k, v, out, row_max, row_sum, *indices), band, scale)
+    _save(ctx, (q, k, v, out, row_max, row_sum, *indices), (band, scale, deterministic))
 
 
 def _operator_gradients(
@@ -124,11 +129,11 @@ class Attention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        options: tuple[Indices, Band, float | None, Tensor | None, bool],
+        options: tuple[Indices, Band, float | None, bool, Tensor | None, bool],
     ) -> tuple[Tensor, Tensor | None]:
-        indices, band, scale, _, _ = options
+        indices, band, scale, deterministic, _, _ = options
         out, lse, row_max, row_sum = launch.forward(q, k, v, *options, True)
-        _save(ctx, (q, k, v, out, row_max, row_sum, *indices), band, scale)
+        _save(ctx, (q, k, v, out, row_max, row_sum, *indices), (band, scale, deterministic))
         return out, lse
 
     @staticmethod
