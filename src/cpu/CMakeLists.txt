@@ -27,5 +27,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   fulmen_add_instruction_set(avx2 ${avx2})
   fulmen_add_instruction_set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-  fulmen_add_instruction_set(neon)
+  # GCC 12's early scheduling loads all of a step's factors at once, and spills sums to hold them.
+  fulmen_add_instruction_set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

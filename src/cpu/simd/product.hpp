@@ -15,20 +15,20 @@ FULMEN_INLINE void finish_block(const Product& product, int32_t row, int32_t col
     FULMEN_UNROLLED
     for (int i = 0; i < kRows; ++i, c += pitch) {
       FULMEN_UNROLLED
-      for (int j = 0; j < kVectors; ++j) write(c + j * kLanes, sums[i][j]);
+      for (int64_t j = 0; j < kVectors; ++j) write(c + j * kLanes, sums[i][j]);
     }
     return;
   }
   Floats shrink[kVectors];
   FULMEN_UNROLLED
-  for (int j = 0; j < kVectors; ++j) {
+  for (int64_t j = 0; j < kVectors; ++j) {
     shrink[j] =
         product.shrink != nullptr ? read(product.shrink + column + j * kLanes) : splat(1.0F);
   }
   FULMEN_UNROLLED
   for (int i = 0; i < kRows; ++i, c += pitch) {
     FULMEN_UNROLLED
-    for (int j = 0; j < kVectors; ++j) {
+    for (int64_t j = 0; j < kVectors; ++j) {
       write(c + j * kLanes, multiply_add(read(c + j * kLanes), shrink[j], sums[i][j]));
     }
   }
@@ -58,18 +58,18 @@ FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t c
   FULMEN_UNROLLED
   for (int i = 0; i < kRows; ++i) {
     FULMEN_UNROLLED
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
+    for (int64_t j = 0; j < kVectors; ++j) sums[i][j] = Floats{};
   }
 #pragma GCC unroll 2
   for (int32_t steps = product.depth; steps > 0; --steps) {
     Floats panel_row[kVectors];
     FULMEN_UNROLLED
-    for (int j = 0; j < kVectors; ++j) panel_row[j] = read(b + j * kLanes);
+    for (int64_t j = 0; j < kVectors; ++j) panel_row[j] = read(b + j * kLanes);
     FULMEN_UNROLLED
     for (int i = 0; i < kRows; ++i) {
       const Floats factor = splat(a[i * a_row]);
       FULMEN_UNROLLED
-      for (int j = 0; j < kVectors; ++j)
+      for (int64_t j = 0; j < kVectors; ++j)
         sums[i][j] = multiply_add(factor, panel_row[j], sums[i][j]);
     }
     a += a_step;

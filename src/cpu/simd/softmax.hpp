@@ -31,12 +31,12 @@ void absorb_panel(const Scores& tile, const Softmax& softmax) {
   const Sight& sight = scores.sight;
   Floats max[kVectors];
   FULMEN_UNROLLED
-  for (int j = 0; j < kVectors; ++j) max[j] = read(softmax.max + j * kLanes);
+  for (int64_t j = 0; j < kVectors; ++j) max[j] = read(softmax.max + j * kLanes);
   for (int32_t key = 0; key < scores.keys; ++key) {
     float* row = scores.dots.row(key);
     const bool clear = is_clear(sight, key, 1);
     FULMEN_UNROLLED
-    for (int j = 0; j < kVectors; ++j) {
+    for (int64_t j = 0; j < kVectors; ++j) {
       Floats s = score(read(row + j * kLanes), scores.scale);
       if (!clear) {
         s = select_visible(splat(sight.first_key + key), read<Ints>(sight.begin + j * kLanes),
@@ -50,7 +50,7 @@ void absorb_panel(const Scores& tile, const Softmax& softmax) {
   Floats shift[kVectors];
   Floats sum[kVectors];
   FULMEN_UNROLLED
-  for (int j = 0; j < kVectors; ++j) {
+  for (int64_t j = 0; j < kVectors; ++j) {
     shift[j] = shift_for(max[j]);
     sum[j] = Floats{};
     write(softmax.shrink + j * kLanes, exponential(read(softmax.max + j * kLanes) - shift[j]));
@@ -59,14 +59,14 @@ void absorb_panel(const Scores& tile, const Softmax& softmax) {
   for (int32_t key = 0; key < scores.keys; ++key) {
     float* row = scores.dots.row(key);
     FULMEN_UNROLLED
-    for (int j = 0; j < kVectors; ++j) {
+    for (int64_t j = 0; j < kVectors; ++j) {
       const Floats p = exponential(read(row + j * kLanes) - shift[j]);
       write(row + j * kLanes, p);
       sum[j] += p;
     }
   }
   FULMEN_UNROLLED
-  for (int j = 0; j < kVectors; ++j) {
+  for (int64_t j = 0; j < kVectors; ++j) {
     float* total = softmax.sum + j * kLanes;
     write(total, multiply_add(read(total), read(softmax.shrink + j * kLanes), sum[j]));
   }
