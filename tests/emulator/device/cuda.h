@@ -4,6 +4,8 @@
 
 #include "machine.h"
 
+// NOLINTBEGIN(bugprone-reserved-identifier)
+
 // runtime/compiler.cpp finds the kernels by this mark, and puts an Entry beside each.
 #define __global__ EMULATED_KERNEL
 #define __grid_constant__
@@ -39,6 +41,8 @@ struct alignas(16) uint4 {
 
 // The linker defines these.
 extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
+
+// NOLINTEND(bugprone-reserved-identifier)
 
 namespace emulator {
 
