@@ -256,23 +256,6 @@ def test_users_own_mask_of_one_range_per_query_is_converted(form, target):
     assert_all_agree(*results)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["llama", "mistral", "bert"])
-def test_masks_never_wait_for_the_gpu_cuda(kind):
-    # A new cache waits for copies of its own.
-    model = build(kind, use_cache=False).to("cuda", torch.bfloat16)
-    ids, real = tokens(3, 50, "cuda"), padding("left", 50, "cuda")
-    expected = model(ids, attention_mask=real)[0]
-
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        out = model(ids, attention_mask=real)[0]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-    assert torch.equal(out, expected)
-
-
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 @pytest.mark.parametrize("side", [None, "none"])
 def test_unpadded_batch_gets_the_plain_causal_kernel(kind, side, monkeypatch):
@@ -331,18 +314,26 @@ def test_holes_are_refused_in_a_compiled_graph():
         model(tokens(1, 4), attention_mask=torch.tensor([[1, 0, 1, 1]]), use_cache=False)
 
 
+def test_holes_are_refused_on_every_device(device):
+    real = torch.tensor([[True, False, True, True]], device=device)
+
+    with pytest.raises(NotImplementedError, match="padding between real tokens"):
+        _transformers_masks.make_mask(1, 4, 4, attention_mask=real, device=device)
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize(("real", "ok"), [([0, 1, 1, 0], True), ([1, 0, 1, 1], False)])
-def test_the_gpu_is_asked_to_refuse_holes_cuda(real, ok, monkeypatch):
-    # A real assertion that failed would end every later test's use of the GPU.
-    asserted = []
-    monkeypatch.setattr(torch, "_assert_async", lambda x, text: asserted.append((bool(x), text)))
+def test_a_padded_batch_can_be_captured_in_a_graph_cuda():
+    model = build("llama", use_cache=False).to("cuda", torch.bfloat16).requires_grad_(False)
+    ids, real = tokens(3, 50, "cuda"), padding("right", 50, "cuda")
+    expected = model(ids, attention_mask=padding("left", 50, "cuda")).logits
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = model(ids, attention_mask=real).logits
 
-    _transformers_masks.make_mask(
-        1, 4, 4, attention_mask=torch.tensor([real], device="cuda").bool(), device="cuda"
-    )
+    real.copy_(padding("left", 50, "cuda"))
+    graph.replay()
 
-    assert asserted == [(ok, _transformers_masks.HOLES)]
+    assert torch.equal(logits, expected)
 
 
 def test_messages_fit_a_device_side_assertion():

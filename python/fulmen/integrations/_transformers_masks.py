@@ -99,7 +99,7 @@ def make_mask(
             return seen
 
         ranges, whole = _ranges_by_rows(rows, q_length, batch_size * kv_length)
-        ranges = _checked(ranges, whole, SEVERAL_RANGES, may_wait=use_vmap)
+        ranges = _checked(ranges, whole, SEVERAL_RANGES)
     return torch.nn.functional.pad(ranges, (0, width - 2))
 
 
@@ -135,8 +135,8 @@ def as_ranges(mask: object, queries: int, keys: int) -> torch.Tensor:
     )
     if mask.dtype != torch.bool:
         binary = (seen | (mask <= torch.finfo(mask.dtype).min)).all()
-        ranges = _checked(ranges, binary, BIAS, may_wait=True)
-    return _checked(ranges, whole, SEVERAL_RANGES, may_wait=True)
+        ranges = _checked(ranges, binary, BIAS)
+    return _checked(ranges, whole, SEVERAL_RANGES)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -149,19 +149,19 @@ def _has_own_attention(config_module: str) -> bool:
 
 
 def _padding(mask: torch.Tensor | None, keys: int, first: int) -> torch.Tensor | None:
-    """Which keys are real, as [batch, keys]; None if all are known to be, without waiting."""
+    """Which keys are real, as [batch, keys]; None if all are known to be."""
     if mask is None:
         return None
     # The mask may stop short of a static cache's unused tail.
     real = torch.nn.functional.pad(mask, (0, first + keys - mask.shape[1]))[:, first:]
-    return None if real.is_cpu and not is_tracing(real) and real.all() else real
+    return None if not is_tracing(real) and real.all() else real
 
 
 def _real_keys(padding: torch.Tensor | None, keys: int, device: torch.device | str) -> torch.Tensor:
     """Their range, as [batch or 1, 1, 1, 2]."""
     if padding is None:
         return (torch.arange(2, dtype=torch.int32, device=device) * keys).view(1, 1, 1, 2)
-    return _checked(*_ranges_of(padding[:, None, None, :]), HOLES, may_wait=False)
+    return _checked(*_ranges_of(padding[:, None, None, :]), HOLES)
 
 
 def _ranges_of(seen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -186,12 +186,12 @@ def _ranges_by_rows(
     return torch.cat(ranges, 2), torch.stack(whole).all()
 
 
-def _check(ranges: torch.Tensor, ok: torch.Tensor, message: str, may_wait: bool) -> torch.Tensor:
+def _check(ranges: torch.Tensor, ok: torch.Tensor, message: str) -> torch.Tensor:
     """Passes the ranges on if `ok`. As an operator, the check also runs in compiled graphs.
 
-    Where the host must not wait for the GPU, the GPU makes the check and prints the message.
+    While a CUDA graph is captured the host cannot read `ok`, so the GPU asserts it on each replay.
     """
-    if ok.is_cuda and (not may_wait or torch.cuda.is_current_stream_capturing()):
+    if ok.is_cuda and torch.cuda.is_current_stream_capturing():
         torch._assert_async(ok, message)
     elif not ok:
         raise NotImplementedError(message)
