@@ -83,7 +83,7 @@ TEST_F(Planted, ADroppedWaitForAProductIsCaught) {
 }
 
 TEST_F(Planted, ADroppedWaitForAStoreIsARace) {
-  expect_caught("hopper/backward.cuh", "wait_for_stores<kConfig.dq_stages - 1>();", "",
+  expect_caught("hopper/backward_dq.cuh", "wait_for_stores<kConfig.dq_stages - 1>();", "",
                 "race: a store overwrites");
 }
 

@@ -186,6 +186,25 @@ TEST(Wrappers, BulkCopiesLoadAndAdd) {
             tabulate(64, [](int i) { return bits_of(float(64 + 2 * i + (i < 32 ? 32 + i : 0))); }));
 }
 
+// Block 0 stores, and the others add in turn. A sum that came before the store would be lost.
+TEST(Wrappers, ACountOrdersTheStoresOfBlocks) {
+  const Words got = Probe{.body = R"(
+    int32_t& count = reinterpret_cast<int32_t&>(data[32]);
+    words[t] = pack<Element::kBfloat16>(0.0F, 1.0F + blockIdx.x);
+    publish_to_async_proxy();
+    wait_for_count(count, blockIdx.x);
+    sync_warp();
+    if (!elect()) return;
+    blockIdx.x == 0 ? store_bytes(data, words, 128) : add_floats(data, words, 128);
+    commit_stores();
+    set_count_after_stores(count, blockIdx.x + 1);)",
+                          .blocks = 3}
+                        .run(tabulate(33, [](int i) { return i < 32 ? kPoison : 0; }));
+
+  EXPECT_THAT(slice(got, 0, 32), Each(bits_of(6)));
+  EXPECT_EQ(got[32], 3);
+}
+
 // Boxes are 16 rows of 64 elements. Their tensors lie in the first 8192 elements, and have 40
 // columns in rows 48 apart. Each element holds its own index plus 1.
 constexpr int kTensorElements = 8192;
