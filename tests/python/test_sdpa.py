@@ -149,3 +149,15 @@ def test_the_rest_is_refused_by_name(options, error, message):
 
     with pytest.raises(error, match=message):
         sdpa(**inputs | options)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("heads_first", [True, False])
+def test_the_output_keeps_the_axis_order_of_the_query(device, kv_heads, masked, heads_first):
+    q, k, v = (randn(2, 5, heads, 8).to(device).half() for heads in (4, kv_heads, kv_heads))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.contiguous() if heads_first else x for x in (q, k, v))
+    mask = torch.ones(5, 5, dtype=torch.bool, device=device).tril() if masked else None
+
+    assert sdpa(q, k, v, mask, enable_gqa=True).stride() == q.stride()

@@ -63,11 +63,17 @@ def scaled_dot_product_attention(
             given = _tensor_mask(attn_mask, q, k, batch, has_heads)
         mask = given if mask is None else mask & given
 
-    q, k, v = (_flatten_batch(x, batch).transpose(1, 2) for x in (q, k, v))
+    heads = q.shape[-3]
+    q, k, v = (_flatten_batch(x, batch) for x in (q, k, v))
+    # Callers may view() the result of a contiguous query. Heads that pass for rows of the batch
+    # come out in that order without a copy.
+    if attn_mask is None and heads == k.shape[1] and all(x.is_contiguous() for x in (q, k, v)):
+        q, k, v = (x.flatten(0, 1).unsqueeze(1) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = fulmen.attention(q, k, v, mask=mask, scale=scale).transpose(1, 2)
-    if len(batch) != 1:
-        out = out.reshape(*batch, *out.shape[1:])
-    return out if has_heads else out.squeeze(-3)
+    out = out.reshape(*batch, heads, *out.shape[2:])
+    out = out if has_heads else out.squeeze(-3)
+    return out.contiguous() if query.is_contiguous() else out
 
 
 def _match_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, ...]:
