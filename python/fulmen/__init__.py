@@ -1,6 +1,6 @@
 """Exact fused attention, forward and backward, for PyTorch tensors and NumPy arrays."""
 
-from fulmen import _core, _nvrtc, compat, masks
+from fulmen import _core, _nvrtc, compat, integrations, masks
 from fulmen._attention import attention
 from fulmen._explain import Explanation, PassExplanation, explain
 from fulmen._sequences import Sequences
@@ -12,6 +12,7 @@ __all__ = [
     "attention",
     "compat",
     "explain",
+    "integrations",
     "masks",
 ]
 __version__: str = _core.version()

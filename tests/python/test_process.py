@@ -28,6 +28,15 @@ def test_numpy_alone_is_enough_and_no_gpu_library_is_loaded():
     assert f"version: {version}" in fulmen._core.system_report()
 
 
+def test_importing_the_package_is_enough_to_reach_its_front_ends():
+    run_python("""
+        import fulmen
+
+        assert callable(fulmen.compat.sdpa.scaled_dot_product_attention)
+        assert callable(fulmen.integrations.transformers.register)
+    """)
+
+
 def test_the_first_call_of_a_process_may_be_compiled():
     run_python("""
         import torch, fulmen
