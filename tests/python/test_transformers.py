@@ -365,6 +365,7 @@ def test_other_masks_of_the_users_are_refused(mask, message):
         ("gpt_oss", {**GROUPED, "num_local_experts": 4}, r"attention sinks \(s_aux\)"),
         ("t5", {"d_ff": 64}, r"bias on the scores \(position_bias\)"),
         ("bloom", {}, "BloomConfig compute attention themselves"),
+        ("doge", {}, "DogeConfig compute attention themselves"),
     ],
 )
 def test_models_that_need_more_are_refused(kind, changes, message):

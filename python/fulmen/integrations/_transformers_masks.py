@@ -21,6 +21,9 @@ EXACTLY_CAUSAL = 4
 
 BITS_AT_ONCE = 1 << 24
 
+# Models that use AttentionInterface, but also apply the mask to scores of their own.
+READ_THEIR_MASKS = ("doge",)
+
 # A device-side assertion takes at most 254 characters.
 HOLES = (
     "fulmen: attention_mask has padding between real tokens, as when generating from a "
@@ -60,8 +63,8 @@ def make_mask(
     """
     if _has_own_attention(type(config).__module__):
         raise NotImplementedError(
-            f"fulmen: models with a {type(config).__name__} compute attention themselves, not "
-            "through AttentionInterface, so they cannot use Fulmen. Leave out attn_implementation."
+            f"fulmen: models with a {type(config).__name__} compute attention themselves, wholly "
+            "or in part, so they cannot use Fulmen. Leave out attn_implementation."
         )
     padding = _padding(attention_mask, kv_length, kv_offset)
     unlimited = local_size is None or kv_offset + kv_length < local_size
@@ -144,6 +147,8 @@ def _has_own_attention(config_module: str) -> bool:
     """transformers lets such a model take any name, and it would add our ranges to its scores."""
     if not config_module.startswith("transformers.models."):
         return False
+    if config_module.split(".")[2] in READ_THEIR_MASKS:
+        return True
     modeling = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
     return modeling is not None and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS")
 
