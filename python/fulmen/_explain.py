@@ -87,6 +87,10 @@ def explain(
     )
 
     on_host = tuple(None if x is None else framework.to_host(x).astype(np.int64) for x in indices)
+    if sequences is not None and forward["backend"] == "cpu":
+        # A run on the CPU refuses bad values in tensors too. As arrays, they are checked here.
+        given: tuple[Array, ...] = on_host
+        Sequences(*given[:2], q_lengths=given[2], k_lengths=given[3])._resolve(framework, q, k)
     groups = list(_visible_keys(q.shape[0], q.shape[1], k.shape[1], on_host, band))
     return Explanation(
         backend=forward["backend"],

@@ -11,6 +11,7 @@ from fulmen import Sequences, masks
 
 X = torch.zeros(1, 6, 4, 8)
 ARRAY = X.numpy()
+NESTED = torch.nested.nested_tensor([X[0], X[0, :3]], layout=torch.jagged)
 JaxArray = type("ArrayImpl", (), {"__module__": "jaxlib._jax"})
 
 
@@ -34,6 +35,10 @@ def by_message(value):
         ({"mask": X > 0}, NotImplementedError, "boolean"),
         (every(JaxArray()), NotImplementedError, "JAX"),
         (every(torch.zeros(1, 2, 1, 257)), NotImplementedError, "head dim 257"),
+        (every(NESTED), NotImplementedError, "nested tensors"),
+        ({"v": X.to_sparse()}, TypeError, "strided.*sparse_coo"),
+        ({"k": X.to("meta")}, ValueError, "cpu, meta and cpu"),
+        ({"q": X.to("meta")}, ValueError, "meta, cpu and cpu"),
         ({"mask": "causal"}, TypeError, "mask.*str"),
         ({"mask": masks.causal}, TypeError, "mask.*function"),
         ({"sequences": [0, 6]}, TypeError, "sequences.*list"),
@@ -75,6 +80,11 @@ def test_bad_calls(function, arguments, error, message):
         function(**every(X) | arguments)
 
 
+def test_explain_needs_a_real_device():
+    with pytest.raises(ValueError, match="meta tensor"):
+        fulmen.explain(**every(X.to("meta")))
+
+
 def test_neutral_values_of_unsupported_options_are_accepted():
     neutral = {"bias": None, "softcap": 0.0, "alibi": None, "sinks": None, "dropout": 0}
 
@@ -83,13 +93,24 @@ def test_neutral_values_of_unsupported_options_are_accepted():
 
 @pytest.mark.parametrize(
     ("offsets", "message"),
-    [([0, 7], r"q_offsets\[1\] is 7"), ([0, 4, 3], r"\[2\] is 3"), ([0, 2**32 + 1], "q_offsets")],
+    [
+        ([0, 7], r"q_offsets(\[1\] is| end at) 7"),
+        ([0, 4, 3], r"\[2\] is 3"),
+        ([0, 2**32 + 1], "q_offsets"),
+    ],
 )
-def test_bad_offsets_in_a_tensor_raise_on_the_cpu(offsets, message):
+@pytest.mark.parametrize("function", [fulmen.attention, fulmen.explain])
+def test_bad_offsets_in_a_tensor_raise_on_the_cpu(function, offsets, message):
     status = torch.zeros(1, dtype=torch.int32)
 
     with pytest.raises(ValueError, match=message):
-        fulmen.attention(X, X, X, sequences=Sequences(torch.tensor(offsets), status=status))
+        function(X, X, X, sequences=Sequences(torch.tensor(offsets), status=status))
+
+
+@pytest.mark.parametrize("function", [fulmen.attention, fulmen.explain])
+def test_bad_lengths_in_a_tensor_raise_on_the_cpu(function):
+    with pytest.raises(ValueError, match=r"k_lengths\[1\] is 5"):
+        function(X, X, X, sequences=Sequences([0, 2, 6], k_lengths=torch.tensor([2, 5])))
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,26 @@ def test_vmap_has_gradients():
     assert_accurate({"out": out, "dq": q.grad}, q, k, v, dout)
 
 
+@pytest.mark.parametrize("result", [0, 1], ids=["out", "lse"])
+def test_a_vectorised_jacobian_equals_a_looped_one(result):
+    q, k, v, _ = random_inputs("cpu", torch.float32, queries=3)
+
+    def attend(q):
+        return fulmen.attention(q, k, v, return_lse=True)[result].flatten()[:4]
+
+    looped = torch.autograd.functional.jacobian(attend, q)
+
+    assert looped.any()
+    assert torch.equal(torch.autograd.functional.jacobian(attend, q, vectorize=True), looped)
+
+
+def test_functional_gradients_are_refused_by_name():
+    q, k, v, _ = random_inputs("cpu", torch.float32, queries=3)
+
+    with pytest.raises(NotImplementedError, match=r"torch\.func\.grad"):
+        torch.func.grad(lambda k: fulmen.attention(q, k, v).sum())(k)
+
+
 def test_nested_tensors_are_refused_by_name():
     x = torch.nested.nested_tensor([torch.ones(n, 2, 8) for n in (3, 5)], layout=torch.jagged)
 

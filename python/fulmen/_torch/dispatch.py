@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
+from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
 
 from fulmen._torch import launch, ops
@@ -19,6 +20,21 @@ def operands(q: Any, k: Any, v: Any) -> tuple[Tensor, ...]:
         raise TypeError(
             f"attention: q is a tensor, but k is a {type(k).__name__} and v is a "
             f"{type(v).__name__}; q, k and v must be all tensors or all NumPy arrays."
+        )
+    if q.is_nested or k.is_nested or v.is_nested:
+        raise NotImplementedError(
+            "attention: nested tensors are not supported; pass their values, and their offsets as "
+            "fulmen.Sequences."
+        )
+    if not q.layout == k.layout == v.layout == torch.strided:
+        raise TypeError(
+            f"attention: q, k and v must be strided tensors, but are {q.layout}, {k.layout} and "
+            f"{v.layout}; use to_dense()."
+        )
+    # The extension module compares all other devices.
+    if not q.is_meta == k.is_meta == v.is_meta:
+        raise ValueError(
+            f"attention: q, k and v are on {q.device}, {k.device} and {v.device}; use one device."
         )
     if _is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
@@ -53,13 +69,10 @@ def attention(
         _refuse_tangents(q, k, v)
     with_gradient = launch.needs_gradient(q, k, v)
     if needs_dispatcher(q, k, v):
-        if q.is_nested or k.is_nested or v.is_nested:
-            raise NotImplementedError(
-                "attention: nested tensors are not supported; pass their values, and their offsets "
-                "as fulmen.Sequences."
-            )
-        # Under vmap, a tensor does not show whether it needs a gradient.
-        with_gradient |= _are_functorch_transforms_active() and torch.is_grad_enabled()
+        if _are_functorch_transforms_active() and torch.is_grad_enabled():
+            _refuse_functional_gradients(q, k, v)
+            # Under vmap, a tensor does not show whether it needs a gradient.
+            with_gradient = True
         wanted = (return_lse, with_gradient, status is not None)
         out, lse, _, _, faults = ops.attention(
             q, k, v, *indices, band, scale, deterministic, *wanted
@@ -77,3 +90,12 @@ def attention(
 def _refuse_tangents(*tensors: Tensor) -> None:
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError("attention: forward-mode derivatives are not supported.")
+
+
+def _refuse_functional_gradients(*tensors: Tensor) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if any(x.requires_grad and is_gradtrackingtensor(x) for x in tensors):
+        raise NotImplementedError(
+            "attention: torch.func.grad, vjp and jacrev are not supported; use torch.autograd.grad."
+        )

@@ -107,6 +107,8 @@ def describe(
     deterministic: bool,
     return_lse: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
+    if q.is_meta:
+        raise ValueError("explain: q is a meta tensor, but the answer depends on a real device.")
     out, lse, row_max, row_sum = new_outputs(q, v, return_lse, True)
     statistics = (row_max, row_sum) if needs_gradient(q, k, v) else (None, None)
     options = (indices, band, scale, _is_strict(deterministic), torch.get_num_threads())

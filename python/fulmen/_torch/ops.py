@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from fulmen._torch import launch
 from fulmen._torch.tracing import needs_dispatcher
@@ -75,6 +76,10 @@ def _save(
     ctx.options = options
 
 
+def _is_batched(gradient: Tensor | None) -> bool:
+    return gradient is not None and is_legacy_batchedtensor(gradient)
+
+
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> launch.Gradients:
     saved = ctx.saved_tensors
     q, k, v, out = saved[:4]
@@ -82,6 +87,8 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> launch.Gra
         dout = out.new_zeros(out.shape)
     # With gradients on, only the operator leaves a node that refuses a second derivative.
     indirect = torch.is_grad_enabled() or needs_dispatcher(dout, out, q if dlse is None else dlse)
+    # Only it takes the gradients of autograd.grad(is_grads_batched=True), which hide their memory.
+    indirect = indirect or _is_batched(dout) or _is_batched(dlse)
     run = attention_backward if indirect or needs_dispatcher(q, k, v) else _backward
     gradients: launch.Gradients = run(dout, dlse, *saved, *ctx.options)
     return gradients
