@@ -29,7 +29,9 @@ class Backward final : public Pass {
     query_slots_ = slots(p.queries, config_.query_tile);
     records_ = countable({p.batch, p.heads, query_slots_}, "tiles of queries");
     records_offset_ = reserve({records_, config_.record_bytes()});
-    dq_sums_offset_ = reserve({records_, config_.query_tile, config_.qk_dim, sizeof(float)});
+    if (p.keys > config_.key_tile()) {
+      dq_sums_offset_ = reserve({records_, config_.query_tile, config_.qk_dim, sizeof(float)});
+    }
     plan_tickets();
   }
 

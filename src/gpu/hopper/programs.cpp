@@ -130,7 +130,11 @@ ForwardConfig forward_config(const Problem& problem) {
 }
 
 BackwardConfig backward_config(const Problem& problem) {
-  return backward_config(structure_of(problem), problem.deterministic != 0);
+  const Structure structure = structure_of(problem);
+  // A lone key tile has nothing to wait for, and in order it writes dQ with no sums at all.
+  const BackwardConfig ordered = backward_config(structure, true);
+  const bool in_order = problem.deterministic != 0 || problem.keys <= ordered.key_tile();
+  return in_order ? ordered : backward_config(structure, false);
 }
 
 gpu::Program program_of(const ForwardConfig& c) {
