@@ -185,6 +185,11 @@ def window(left: int | None, right: int | None, *, align: _Align = "bottom_right
     bounds are bounds like any other: `window(None, -1)` is causal without the diagonal.
     """
     bounds = _distance("left", left), _distance("right", right)
+    if bounds[0] is not None and bounds[1] is not None and bounds[0] + bounds[1] < 0:
+        raise ValueError(
+            f"window: left is {left} and right is {right}, which hides every key. To leave a side "
+            "open, pass None, not -1."
+        )
     if align == "bottom_right":
         return Mask(_bottom_right=bounds)
     if align == "top_left":

@@ -176,7 +176,7 @@ class Problem:
         for _ in range(rng.choice([0, 1, 1, 1, 1, 2 if may_mix else 1])):
             align = rng.choice(["bottom_right", "bottom_right", "top_left"])
             left, right = (None, 0) if rng.random() < 0.45 else (bound(), bound())
-            if left is not None and right is not None and left + right < 0 and rng.random() < 0.8:
+            if left is not None and right is not None and left + right < 0:
                 left, right = (left, 90 - left) if left < right else (90 - right, right)
             self._masks.append(masks.window(left, right, align=align))
             for block in self.blocks:

@@ -113,3 +113,9 @@ def test_a_mask_prints_as_its_parts():
     mask = masks.window(7, None) & masks.causal(align="top_left") & masks.padding([1, 2])
 
     assert repr(mask) == "window(7, None) & causal(align='top_left') & padding(<[2]>, side='right')"
+
+
+@pytest.mark.parametrize("bounds", [(-1, 0), (-1, -1), (3, -4)])
+def test_a_window_that_holds_no_key_is_refused(bounds):
+    with pytest.raises(ValueError, match="pass None, not -1"):
+        masks.window(*bounds)
