@@ -157,7 +157,8 @@ typedef struct fulmen_arguments {
 
   /* CUDA only. A run queues its kernels on `stream`, a CUstream, and does not wait for them. It
    * cannot refuse offsets and lengths that only the device can read, as the CPU does: it clamps
-   * them into the tensors, and ORs FULMEN_BAD_* into the optional device word `status`. */
+   * them into the tensors, and ORs FULMEN_BAD_* into the optional device word `status`.
+   * If offsets decrease, the outputs' values are undefined. */
   void* stream;
   int32_t* status;
 

@@ -1,4 +1,4 @@
-"""The `fulmen` command."""
+"""The `fulmen` command. The command is public; this module may change."""
 
 import argparse
 import platform
