@@ -223,7 +223,6 @@ def test_causal_alignment(device, dtype, queries, keys, align, expected):
         (2, 0, [1, 1.5, 2, 3, 4]),
         (None, -1, [0, 1, 1.5, 2, 2.5]),
         (-1, 2, [2.5, 3.5, 4.5, 5, 0]),
-        (-1, 0, [0, 0, 0, 0, 0]),
         (10**30, 10**30, [3, 3, 3, 3, 3]),
         (-(10**30), None, [0, 0, 0, 0, 0]),
     ],
@@ -232,6 +231,12 @@ def test_window_bounds_are_inclusive_and_signed(device, dtype, left, right, expe
     q, k, v, _ = ramp(device, dtype, queries=5, keys=5)
 
     assert_rows(run_forward(q, k, v, mask=masks.window(left, right)), expected)
+
+
+def test_bounds_that_cross_hide_every_key(device, dtype):
+    q, k, v, _ = ramp(device, dtype, queries=5, keys=5)
+
+    assert_rows(run_forward(q, k, v, mask=masks.window(-1, None) & masks.causal()), [0] * 5)
 
 
 def test_a_loss_on_the_lse_alone_has_gradients(device, dtype):
