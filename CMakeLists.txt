@@ -29,6 +29,7 @@ add_library(fulmen_objects OBJECT
   src/gpu/nvrtc.cpp
   src/gpu/operand.cpp
   src/gpu/pass.cpp
+  src/gpu/plan.cpp
   src/gpu/sha256.cpp
   src/plan/plan.cpp
   src/problem/arguments.cpp
@@ -42,6 +43,7 @@ target_link_libraries(fulmen_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 fulmen_embed(fulmen_objects "${PROJECT_SOURCE_DIR}/kernels")
 add_subdirectory(src/cpu)
 add_subdirectory(src/gpu/hopper)
+add_subdirectory(src/gpu/portable)
 
 add_library(fulmen SHARED)
 add_library(fulmen::fulmen ALIAS fulmen)

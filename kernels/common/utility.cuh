@@ -28,7 +28,8 @@ FULMEN_INLINE void copy_rows(const CopyParameters& p) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(kUtilityThreads) void fulmen_copy(
+// Without the second bound, ptxas spills on sm_80 to get down to 32 registers.
+extern "C" __global__ __launch_bounds__(kUtilityThreads, 6) void fulmen_copy(
     const __grid_constant__ CopyParameters p) {
   p.element_bytes == 4 ? copy_rows<uint32_t>(p) : copy_rows<uint16_t>(p);
 }

@@ -1,6 +1,9 @@
 #include "plan_cache.hpp"
 
+#include <cstdlib>
 #include <list>
+#include <map>
+#include <string>
 #include <string_view>
 #include <unordered_map>
 
@@ -50,9 +53,11 @@ class PlanCache {
 }  // namespace
 
 SharedPlan plan_for(const fulmen_problem& problem) {
+  // A plan depends on this variable too, so each of its values has a cache.
+  const char* family = problem.device == FULMEN_CUDA ? std::getenv("FULMEN_GPU_KERNELS") : nullptr;
   // Never destroyed: daemon threads may still call while the process exits.
-  static auto* const cache = new PlanCache;
-  return cache->get(problem);
+  static auto* const caches = new std::map<std::string, PlanCache>;
+  return (*caches)[family == nullptr ? "" : family].get(problem);
 }
 
 }  // namespace fulmen::python

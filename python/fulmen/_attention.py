@@ -89,7 +89,7 @@ def attention(
     gradients.
 
     Args:
-        q: (batch, queries, heads, dim): float16 or bfloat16, or float32 on the CPU.
+        q: (batch, queries, heads, dim): float16, bfloat16 or float32.
         k: (batch, keys, kv_heads, dim). `heads` must be a multiple of `kv_heads`.
         v: (batch, keys, kv_heads, v_dim).
         mask: From `fulmen.masks`.

@@ -46,6 +46,11 @@ class Compilation {
     const cu::Result result =
         nvrtc_.nvrtcCompileProgram(handle_, static_cast<int>(pointers.size()), pointers.data());
     std::string text = log();
+    if (result == cu::kNvrtcInvalidOption && text.find("arch") != std::string::npos) {
+      fail(FULMEN_UNAVAILABLE, "NVRTC ", nvrtc_.major, ".", nvrtc_.minor, " (", nvrtc_.path,
+           ") does not know this GPU's architecture, ", program_.arch,
+           ". Install a newer NVRTC, and name it in FULMEN_NVRTC if it is not found.");
+    }
     check(result, text);
     return {cubin(), std::move(text)};
   }

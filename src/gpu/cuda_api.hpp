@@ -19,6 +19,7 @@ constexpr Result kOutOfMemory = 2;
 constexpr Result kNotInitialized = 3;
 constexpr Result kNoDevice = 100;
 constexpr Result kNvrtcOutOfMemory = 1;
+constexpr Result kNvrtcInvalidOption = 5;
 
 constexpr Enum kDeviceMultiprocessors = 16;
 constexpr Enum kDeviceMajor = 75;

@@ -33,7 +33,7 @@ bool can_use_in_place(const fulmen_layout& layout, bool packed) {
 
 Operand::Operand(const fulmen_layout& layout, bool packed, WorkspaceLayout& workspace)
     : layout_(layout), packed_(packed) {
-  if (is_empty(layout) || can_use_in_place(layout, packed)) return;
+  if (!is_present(layout) || is_empty(layout) || can_use_in_place(layout, packed)) return;
   copy_offset_ = workspace.reserve({layout.shape[kBatch], layout.shape[kToken], layout.shape[kHead],
                                     round_up(layout.shape[kDim], vector_elements(layout)),
                                     element_bytes(layout.dtype)});

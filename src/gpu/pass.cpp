@@ -30,7 +30,7 @@ void Pass::prepare() const { load_once(DeviceScope(problem().device_index)); }
 void Pass::run(const fulmen_arguments& arguments) const {
   const DeviceScope scope(problem().device_index);
   load_once(scope);
-  if (has_work()) attend(arguments, stream_counters(scope, arguments.stream));
+  if (has_work()) repack_and_attend(arguments, stream_counters(scope, arguments.stream));
   // Last, since a repacked output is copied whole.
   if (leaves_tokens_uncovered()) clear_uncovered(arguments);
 }
@@ -62,6 +62,18 @@ Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
   return operand;
 }
 
+void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const {
+  const bool is_backward = problem().is_backward();
+  copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}});
+  if (is_backward) copy_in(a, {{out_, a.out}, {dout_, a.dout}});
+  attend(a, counter);
+  if (is_backward) {
+    copy_out(a, {{dq_, a.dq}, {dk_, a.dk}, {dv_, a.dv}});
+  } else {
+    copy_out(a, {{out_, a.out}});
+  }
+}
+
 void Pass::copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const {
   for (const auto& [operand, data] : inputs) {
     if (!operand.is_repacked()) continue;
@@ -81,6 +93,20 @@ void Pass::copy_out(const fulmen_arguments& arguments, std::initializer_list<Bou
 void Pass::copy(const CopyParameters& parameters, void* stream) const {
   const int64_t rows = int64_t{parameters.batch} * parameters.tokens * parameters.heads;
   launch(copy_kernel_, utility_blocks(rows * kCopyLanes), stream, &parameters);
+}
+
+void Pass::name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
+                        TokenOutputs& of_keys) const {
+  of_queries.heads = problem().heads;
+  if (problem().is_backward()) {
+    of_queries.rows[0] = dq_.callers(a.dq);
+    of_keys.rows[0] = dk_.callers(a.dk);
+    of_keys.rows[1] = dv_.callers(a.dv);
+    of_keys.heads = problem().kv_heads;
+  } else {
+    of_queries.rows[0] = out_.callers(a.out);
+    of_queries.statistics = statistics(a);
+  }
 }
 
 void Pass::clear_uncovered(const fulmen_arguments& arguments) const {

@@ -31,31 +31,29 @@ class Pass : public Plan {
   void run(const fulmen_arguments& arguments) const final;
 
  protected:
-  struct Bound {
-    const Operand& operand;
-    const void* data;
-  };
-
   explicit Pass(const Problem& problem);
 
   // Called once, and only if there is work.
   virtual void load_kernels(const DeviceScope& scope) const = 0;
-  // Called only if there is work.
+  // Called only if there is work, between the copies of the operands that are repacked.
   virtual void attend(const fulmen_arguments& arguments, uint32_t* counter) const = 0;
-  // Sets the tensors of `outputs`, for the tokens of q and of k.
-  virtual void name_outputs(const fulmen_arguments& arguments, TokenOutputs& of_queries,
-                            TokenOutputs& of_keys) const = 0;
 
   // Whether any query can have a key.
   bool has_work() const;
   const DeviceProperties& device() const { return device_; }
   int32_t multiprocessors() const { return device_.multiprocessors; }
 
-  Operand make_operand(const char* name, const fulmen_layout& layout);
+  const Operand& q() const { return q_; }
+  const Operand& k() const { return k_; }
+  const Operand& v() const { return v_; }
+  const Operand& out() const { return out_; }
+  const Operand& dout() const { return dout_; }
+  const Operand& dq() const { return dq_; }
+  const Operand& dk() const { return dk_; }
+  const Operand& dv() const { return dv_; }
+
   size_t reserve(std::initializer_list<int64_t> factors) { return workspace_.reserve(factors); }
   const std::string& repacked() const { return repacked_; }
-  void copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const;
-  void copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const;
 
   Geometry geometry(const fulmen_arguments& arguments) const;
   Statistics statistics(const fulmen_arguments& arguments) const;
@@ -71,6 +69,17 @@ class Pass : public Plan {
   uint32_t blocks_for(uint32_t tickets) const;
 
  private:
+  struct Bound {
+    const Operand& operand;
+    const void* data;
+  };
+
+  Operand make_operand(const char* name, const fulmen_layout& layout);
+  void repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const;
+  void copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const;
+  void copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const;
+  void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
+                    TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
   void copy(const CopyParameters& parameters, void* stream) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
@@ -80,6 +89,14 @@ class Pass : public Plan {
   const DeviceProperties& device_;
   WorkspaceLayout workspace_;
   std::string repacked_;
+  Operand q_ = make_operand("q", problem().q);
+  Operand k_ = make_operand("k", problem().k);
+  Operand v_ = make_operand("v", problem().v);
+  Operand out_ = make_operand("out", problem().out);
+  Operand dout_ = make_operand("dout", problem().dout);
+  Operand dq_ = make_operand("dq", problem().dq);
+  Operand dk_ = make_operand("dk", problem().dk);
+  Operand dv_ = make_operand("dv", problem().dv);
 
   mutable std::mutex loading_;
   mutable std::atomic<bool> loaded_ = false;

@@ -13,7 +13,7 @@ enum Axis { kBatch, kToken, kHead, kDim };
 
 constexpr int64_t kMaxExtent =
     1'000'000'000;  // Of the batch, the tokens, the heads, the sequences.
-constexpr int64_t kMaxHeadDim = 256;
+constexpr int64_t kMaxHeadDim = 1024;
 
 inline bool is_present(const fulmen_layout& layout) { return layout.dtype != FULMEN_ABSENT; }
 

@@ -1,15 +1,31 @@
 """Tests that take `device` run on every back end present. `-k cuda` selects those on the GPU."""
 
+import os
+
 import pytest
 import torch
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-@pytest.fixture(params=["cpu", "cuda"] if HAS_HOPPER else ["cpu"])
-def device(request):
-    return request.param
+def gpu_backend():
+    return os.environ.get("FULMEN_GPU_KERNELS") or ("hopper" if HAS_HOPPER else "portable")
+
+
+@pytest.fixture(params=["cpu", *["cuda"] * HAS_GPU, *["cuda-portable"] * HAS_HOPPER])
+def device(request, monkeypatch):
+    name, _, family = request.param.partition("-")
+    if family:
+        monkeypatch.setenv("FULMEN_GPU_KERNELS", family)
+    return name
+
+
+@pytest.fixture
+def backend(device):
+    """The back end that takes a 16-bit problem with narrow heads."""
+    return "cpu" if device == "cpu" else gpu_backend()
 
 
 @pytest.fixture(params=DTYPES.values(), ids=DTYPES.keys())
@@ -26,11 +42,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    def is_fp32_on_gpu(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        return params.get("device") == "cuda" and params.get("dtype") is torch.float32
-
-    items[:] = [item for item in items if not is_fp32_on_gpu(item)]
     for item in items:
-        if item.get_closest_marker("cuda") and not HAS_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("cuda") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, Ampere or later"))
+        if item.get_closest_marker("hopper") and gpu_backend() != "hopper":
+            item.add_marker(pytest.mark.skip(reason="needs the Hopper kernels"))

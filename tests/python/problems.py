@@ -21,6 +21,7 @@ DIMS = {
     "d192": [(192, 128), (160, 72), (136, 128), (190, 46)],
     "d256": [(256, 256), (192, 192), (200, 64), (40, 200), (255, 129)],
 }
+WIDE_DIMS = {"wide": [(576, 512), (1024, 1024), (257, 8), (24, 1024), (1023, 300), (512, 512)]}
 HEADS = [(1, 1), (2, 2), (3, 3), (2, 1), (4, 2), (6, 2), (5, 1)]
 TILE_EDGES = [16, 32, 64, 80, 96, 112, 128, 160, 176, 192, 256, 384, 512, 640]
 
@@ -236,7 +237,8 @@ class Problem:
 
     def _draw_tensors(self, batch, queries, keys, heads, kv_heads):
         rng, variant = self._rng, self._variant
-        dim, v_dim = DIMS[variant.dims][0] if self._plain else rng.choice(DIMS[variant.dims])
+        dims = (DIMS | WIDE_DIMS)[variant.dims]
+        dim, v_dim = dims[0] if self._plain else rng.choice(dims)
         shapes = {
             "q": (batch, queries, heads, dim),
             "k": (batch, keys, kv_heads, dim),

@@ -34,7 +34,7 @@ def by_message(value):
         ({"dropout": 0.1}, NotImplementedError, "dropout.*0.1"),
         ({"mask": X > 0}, NotImplementedError, "boolean"),
         (every(JaxArray()), NotImplementedError, "JAX"),
-        (every(torch.zeros(1, 2, 1, 257)), NotImplementedError, "head dim 257"),
+        (every(torch.zeros(1, 2, 1, 1025)), NotImplementedError, "head dim 1025"),
         (every(NESTED), NotImplementedError, "nested tensors"),
         ({"v": X.to_sparse()}, TypeError, "strided.*sparse_coo"),
         ({"k": X.to("meta")}, ValueError, "cpu, meta and cpu"),

@@ -38,12 +38,12 @@ def test_tiles_are_counted_as_the_dense_mask_says(device, packed, ranges):
             assert counted == count_tiles(problem, one.query_tile, one.key_tile), str(problem)
 
 
-def test_an_explanation_prints_both_passes(device):
+def test_an_explanation_prints_both_passes(device, backend):
     q, k, v, _ = random_inputs(device, queries=4096, heads=2)
 
     explanation = fulmen.explain(q, k, v, mask=masks.causal())
 
-    assert explanation.backend == {"cpu": "cpu", "cuda": "hopper"}[device]
+    assert explanation.backend == backend
     assert explanation.backward.workspace_bytes > 0
     for one in explanation.forward, explanation.backward:
         assert one.repacked == ()

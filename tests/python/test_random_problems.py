@@ -27,6 +27,7 @@ VARIANTS += [
 ]
 FP32_VARIANTS = [Variant(dims, FP32, *flags) for dims in DIMS for flags in FLAGS]
 FP32_VARIANTS += [Variant("d64", FP32, *flags, nonpositive_scale=True) for flags in FLAGS]
+WIDE_VARIANTS = [Variant("wide", (BF16, FP32, FP32, FP16)[n], *FLAGS[n]) for n in range(4)]
 
 # A persistent kernel's 132 blocks each take from one long work item to dozens of short ones.
 MANY_TILES = [Size(12, (16, 4), 300), Size(96, (8, 8), 130), Size(1, (6, 2), 2100)]
@@ -57,8 +58,13 @@ def test_16_bit_problems(device, variant):
 
 
 @pytest.mark.parametrize("variant", FP32_VARIANTS, ids=str)
-def test_fp32_problems(variant):
-    check("cpu", variant, range(8))
+def test_fp32_problems(device, variant):
+    check(device, variant, range(8))
+
+
+@pytest.mark.parametrize("variant", WIDE_VARIANTS, ids=str)
+def test_wide_heads(device, variant):
+    check(device, variant, range(12 if device == "cuda" else 3))
 
 
 @pytest.mark.cuda
@@ -70,6 +76,7 @@ def test_far_more_tiles_than_multiprocessors(variant):
 
 
 @pytest.mark.cuda
+@pytest.mark.hopper
 @pytest.mark.parametrize("variant", VARIANTS[:16], ids=str)
 def test_deterministic_gradients(variant):
     check("cuda", variant, range(200, 210), deterministic=True)
@@ -80,6 +87,7 @@ def test_deterministic_gradients(variant):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("variant", SANITIZED, ids=str)
-def test_small_sample(device, variant):
+def test_small_sample(device, backend, variant):
     check(device, variant, range(100, 104))
-    check(device, variant, [104], deterministic=True)
+    if backend != "portable":
+        check(device, variant, [104], deterministic=True)

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--peers",
         type=_list_of(),
-        help="none; sdpa on the CPU; cudnn, fa2, flex, flash_attn, fa3 on a GPU",
+        help="none; sdpa on the CPU; portable, cudnn, fa2, flex, flash_attn, fa3 on a GPU",
     )
     add(
         "--parts",

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -82,6 +83,24 @@ class Fulmen(Contender):
             options["sequences"] = fulmen.Sequences(case.doc_offsets)
         q, k, v = case.q, case.k, case.v
         return lambda: fulmen.attention(q, k, v, **options)
+
+
+class FulmenPortable(Fulmen):
+    """Fulmen's portable kernels, on a GPU where it would choose others."""
+
+    name = "portable"
+
+    def is_installed(self) -> bool:
+        return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+    @contextlib.contextmanager
+    def settings(self, case: Case) -> Iterator[None]:
+        before = os.environ.get("FULMEN_GPU_KERNELS", "")
+        os.environ["FULMEN_GPU_KERNELS"] = "portable"
+        try:
+            yield
+        finally:
+            os.environ["FULMEN_GPU_KERNELS"] = before
 
 
 class Sdpa(Contender):
@@ -243,6 +262,7 @@ def peers(device: str) -> list[Contender]:
     if device == "cpu":
         return [Sdpa("sdpa", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])]
     return [
+        FulmenPortable(),
         Sdpa("cudnn", [SDPBackend.CUDNN_ATTENTION]),
         TorchFlash(),
         Flex(),

@@ -29,6 +29,7 @@ class Row:
         """How many times better Fulmen is than the best of the others."""
         values = {name: cell.value for name, cell in self.cells.items() if cell.value}
         own = values.pop("fulmen", None)
+        values.pop("portable", None)  # Fulmen's too.
         if own is None or not values:
             return None
         if self.unit.endswith("FLOP/s"):

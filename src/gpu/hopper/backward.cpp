@@ -13,17 +13,7 @@ constexpr int64_t kPairingBytes = 8 << 20;
 class Backward final : public Pass {
  public:
   explicit Backward(const Problem& description)
-      : Pass(description),
-        config_(backward_config(problem())),
-        program_(program_of(config_)),
-        q_(make_operand("q", problem().q)),
-        k_(make_operand("k", problem().k)),
-        v_(make_operand("v", problem().v)),
-        out_(make_operand("out", problem().out)),
-        dout_(make_operand("dout", problem().dout)),
-        dq_(make_operand("dq", problem().dq)),
-        dk_(make_operand("dk", problem().dk)),
-        dv_(make_operand("dv", problem().dv)) {
+      : Pass(description), config_(backward_config(problem())), program_(program_of(config_)) {
     if (!has_work()) return;
     const Problem& p = problem();
     query_slots_ = slots(p.queries, config_.query_tile);
@@ -83,15 +73,15 @@ class Backward final : public Pass {
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
     char* workspace = static_cast<char*>(a.workspace);
     const BackwardParameters parameters{
-        .q = map_of(q_, a.q, workspace, config_.query_tile),
-        .k = map_of(k_, a.k, workspace, config_.key_tile()),
-        .v = map_of(v_, a.v, workspace, config_.key_tile()),
-        .dout_map = map_of(dout_, a.dout, workspace, config_.query_tile),
-        .dk = map_of(dk_, a.dk, workspace, kWarpRows),
-        .dv = map_of(dv_, a.dv, workspace, kWarpRows),
-        .out = out_.kernels(a.out, workspace),
-        .dout = dout_.kernels(a.dout, workspace),
-        .dq = dq_.kernels(a.dq, workspace),
+        .q = map_of(q(), a.q, workspace, config_.query_tile),
+        .k = map_of(k(), a.k, workspace, config_.key_tile()),
+        .v = map_of(v(), a.v, workspace, config_.key_tile()),
+        .dout_map = map_of(dout(), a.dout, workspace, config_.query_tile),
+        .dk = map_of(dk(), a.dk, workspace, kWarpRows),
+        .dv = map_of(dv(), a.dv, workspace, kWarpRows),
+        .out = out().kernels(a.out, workspace),
+        .dout = dout().kernels(a.dout, workspace),
+        .dq = dq().kernels(a.dq, workspace),
         .statistics = statistics(a),
         .dlse = row_values(problem().dlse, a.dlse),
         .geometry = geometry(a),
@@ -102,32 +92,13 @@ class Backward final : public Pass {
         .sections = sections_,
         .tickets = {counter, tickets_},
         .scale = problem().scale};
-    copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}, {out_, a.out}, {dout_, a.dout}});
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
     if (!config_.ordered) gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);
-    copy_out(a, {{dq_, a.dq}, {dk_, a.dk}, {dv_, a.dv}});
-  }
-
-  void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
-                    TokenOutputs& of_keys) const override {
-    of_queries.rows[0] = dq_.callers(a.dq);
-    of_queries.heads = problem().heads;
-    of_keys.rows[0] = dk_.callers(a.dk);
-    of_keys.rows[1] = dv_.callers(a.dv);
-    of_keys.heads = problem().kv_heads;
   }
 
   BackwardConfig config_;
   gpu::Program program_;
-  Operand q_;
-  Operand k_;
-  Operand v_;
-  Operand out_;
-  Operand dout_;
-  Operand dq_;
-  Operand dk_;
-  Operand dv_;
   int64_t query_slots_ = 0;
   uint32_t records_ = 0;
   size_t records_offset_ = 0;

@@ -12,13 +12,7 @@ constexpr int64_t kSectionBytes = 16 << 20;
 class Forward final : public Pass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description),
-        config_(forward_config(problem())),
-        program_(program_of(config_)),
-        q_(make_operand("q", problem().q)),
-        k_(make_operand("k", problem().k)),
-        v_(make_operand("v", problem().v)),
-        out_(make_operand("out", problem().out)) {
+      : Pass(description), config_(forward_config(problem())), program_(program_of(config_)) {
     if (!has_work()) return;
     const Problem& p = problem();
     const int64_t tiles = slots(p.queries, config_.query_tile());
@@ -38,36 +32,23 @@ class Forward final : public Pass {
   }
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
-    const ForwardParameters parameters{.q = map_of(q_, a.q, a.workspace, config_.query_tile()),
-                                       .k = map_of(k_, a.k, a.workspace, config_.key_tile),
-                                       .v = map_of(v_, a.v, a.workspace, config_.key_tile),
+    const ForwardParameters parameters{.q = map_of(q(), a.q, a.workspace, config_.query_tile()),
+                                       .k = map_of(k(), a.k, a.workspace, config_.key_tile),
+                                       .v = map_of(v(), a.v, a.workspace, config_.key_tile),
                                        .out_map = config_.staged_output
-                                                      ? map_of(out_, a.out, a.workspace, kWarpRows)
+                                                      ? map_of(out(), a.out, a.workspace, kWarpRows)
                                                       : TensorMap{},
-                                       .out = out_.kernels(a.out, a.workspace),
+                                       .out = out().kernels(a.out, a.workspace),
                                        .statistics = statistics(a),
                                        .geometry = geometry(a),
                                        .sections = sections_,
                                        .tickets = {counter, tickets_},
                                        .scale = problem().scale};
-    copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}});
     gpu::launch(kernel_, blocks_for(tickets_), a.stream, &parameters);
-    copy_out(a, {{out_, a.out}});
-  }
-
-  void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
-                    TokenOutputs& /*of_keys*/) const override {
-    of_queries.rows[0] = out_.callers(a.out);
-    of_queries.statistics = statistics(a);
-    of_queries.heads = problem().heads;
   }
 
   ForwardConfig config_;
   gpu::Program program_;
-  Operand q_;
-  Operand k_;
-  Operand v_;
-  Operand out_;
   uint32_t tickets_ = 0;
   Sections sections_{};
   mutable gpu::Kernel kernel_;

@@ -5,18 +5,23 @@
 
 namespace fulmen::hopper {
 
-std::unique_ptr<Plan> make_plan(const Problem& problem) {
-  if (problem.dtype == FULMEN_FLOAT32) {
-    fail(FULMEN_UNSUPPORTED,
-         "q, k and v are float32, which only the CPU back end takes. On a GPU, cast them to "
-         "bfloat16 or float16");
-  }
-  const gpu::DeviceProperties& device = gpu::device_properties(problem.device_index);
+std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device) {
+  constexpr int32_t kWidestHead = 256;
   if (device.major != 9) {
-    fail(FULMEN_UNSUPPORTED, "CUDA device ", device.ordinal, " (", device.name,
-         ") has compute capability ", device.major, ".", device.minor,
-         ", but the GPU kernels need 9.0 (H100, H200). Tensors on the CPU work everywhere");
+    return concat("CUDA device ", device.ordinal, " (", device.name, ") has compute capability ",
+                  device.major, ".", device.minor, " and the Hopper kernels need 9.0");
   }
+  if (problem.dtype == FULMEN_FLOAT32) {
+    return "q, k and v are float32 and the Hopper kernels take only float16 and bfloat16";
+  }
+  if (greater(problem.qk_dim, problem.v_dim) > kWidestHead) {
+    return concat("the head dims are ", problem.qk_dim, " and ", problem.v_dim,
+                  " and the Hopper kernels take at most ", kWidestHead);
+  }
+  return {};
+}
+
+std::unique_ptr<Plan> make_plan(const Problem& problem) {
   return problem.is_backward() ? make_backward(problem) : make_forward(problem);
 }
 

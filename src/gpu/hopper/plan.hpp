@@ -2,12 +2,16 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "gpu/compiler.hpp"
+#include "gpu/device.hpp"
 #include "plan/plan.hpp"
 
 namespace fulmen::hopper {
+
+// Why these kernels cannot take the problem on the device. Empty if they can.
+std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device);
 
 std::unique_ptr<Plan> make_plan(const Problem& problem);
 

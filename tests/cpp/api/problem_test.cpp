@@ -131,12 +131,12 @@ TEST(Problem, SwappedAxesGetAHint) {
                       "and v is [2, 8, 77, 128]. If heads come before tokens"));
 }
 
-TEST(Problem, HeadDimsRunFrom1To256) {
-  EXPECT_NO_THROW(planning(forward_problem({.dim = 1, .v_dim = 256}))());
-  EXPECT_NO_THROW(planning(forward_problem({.dim = 256, .v_dim = 1}))());
+TEST(Problem, HeadDimsRunFrom1To1024) {
+  EXPECT_NO_THROW(planning(forward_problem({.dim = 1, .v_dim = 1024}))());
+  EXPECT_NO_THROW(planning(forward_problem({.dim = 1024, .v_dim = 1}))());
   EXPECT_THAT(planning(forward_problem({.dim = 0})), Refuses("q has head dim 0"));
-  EXPECT_THAT(planning(forward_problem({.v_dim = 257})),
-              Refuses("v has head dim 257", FULMEN_UNSUPPORTED));
+  EXPECT_THAT(planning(forward_problem({.v_dim = 1025})),
+              Refuses("v has head dim 1025", FULMEN_UNSUPPORTED));
 }
 
 TEST(Problem, SizesPastTheLimitsAreRefusedWithoutOverflow) {

@@ -5,11 +5,14 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <sstream>
 #include <thread>
 
 #include "gpu/compiler.hpp"
 #include "gpu/hopper/plan.hpp"
+#include "gpu/portable/plan.hpp"
+#include "problem/error.hpp"
 
 namespace fulmen::test {
 namespace {
@@ -32,18 +35,17 @@ std::vector<std::string> complaints(const std::string& log) {
 }
 
 void expect_clean_compile(const gpu::Program& program) {
-  SCOPED_TRACE(program.name);
+  SCOPED_TRACE(program.name + " for " + program.arch);
   const auto start = std::chrono::steady_clock::now();
   gpu::Compiled compiled;
   ASSERT_NO_THROW(compiled = gpu::compile(program));
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  std::printf("%5.2f s  %s\n", time.count(), program.name.c_str());
+  std::printf("%5.2f s  %-6s  %s\n", time.count(), program.arch.c_str(), program.name.c_str());
   EXPECT_THAT(compiled.log, HasSubstr("bytes spill stores")) << "ptxas gave no report.";
   EXPECT_THAT(complaints(compiled.log), IsEmpty());
 }
 
-TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
-  const std::vector<gpu::Program> programs = hopper::all_programs();
+void expect_clean_compiles(const std::vector<gpu::Program>& programs) {
   ASSERT_FALSE(programs.empty());
   std::atomic<size_t> next = 0;
   std::vector<std::jthread> threads(std::clamp(std::thread::hardware_concurrency(), 1U, 16U));
@@ -52,6 +54,53 @@ TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
       for (size_t i = next++; i < programs.size(); i = next++) expect_clean_compile(programs[i]);
     });
   }
+}
+
+TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
+  expect_clean_compiles(hopper::all_programs());
+}
+
+// The limits are those of the CUDA programming guide's table of compute capabilities.
+std::vector<gpu::DeviceProperties> portable_devices() {
+  const auto device = [](int major, int minor, int kilobytes) {
+    return gpu::DeviceProperties{0, "", major, minor, 1, kilobytes * 1024};
+  };
+  return {device(8, 0, 163), device(8, 6, 99),   device(8, 9, 99),
+          device(9, 0, 227), device(10, 0, 227), device(12, 0, 99)};
+}
+
+// Each kernel asserts that what it declares fits the bytes that it is launched with.
+TEST(Kernels, EveryPortableProgramFitsItsDevicesSharedMemory) {
+  for (const gpu::DeviceProperties& device : portable_devices()) {
+    const auto programs = portable::all_programs(device);
+    EXPECT_GT(programs.size(), 20);
+    for (const auto& [program, shared_bytes] : programs) {
+      EXPECT_LE(shared_bytes, device.shared_bytes) << program.name << " for " << program.arch;
+    }
+  }
+}
+
+// Every tiling on every architecture. The two 16-bit types take turns, unless FULMEN_COMPILE_ALL is
+// set.
+TEST(Kernels, PortableProgramsCompileWithoutSpills) {
+  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  std::vector<gpu::Program> programs;
+  bool turn = false;
+  for (const gpu::DeviceProperties& device : portable_devices()) {
+    turn = !turn;
+    for (const auto& [program, shared_bytes] : portable::all_programs(device)) {
+      const bool is_left_out = program.name.find(turn ? "-fp16-" : "-bf16-") != std::string::npos;
+      if (all || !is_left_out) programs.push_back(program);
+    }
+  }
+  expect_clean_compiles(programs);
+}
+
+TEST(Kernels, AGpuThatNvrtcDoesNotKnowIsNamedWithTheFix) {
+  const gpu::DeviceProperties future{0, "", 99, 0, 1, 227 * 1024};
+  EXPECT_THAT([&] { gpu::compile(portable::all_programs(future).back().program); },
+              testing::ThrowsMessage<Failure>(HasSubstr(
+                  "does not know this GPU's architecture, sm_990. Install a newer NVRTC")));
 }
 
 TEST(Kernels, APlantedStackFrameIsCaught) {

@@ -164,6 +164,39 @@ TEST_F(Launches, ARefusedRunMakesNone) {
   EXPECT_THAT(driver_.launches, IsEmpty());
 }
 
+TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
+  const auto family_for = [](const Shape& shape) -> std::string {
+    return Plan(on_gpu(0, backward_problem(shape))).describe().backend;
+  };
+  const Shape fp32{.dim = 64, .v_dim = 64, .dtype = FULMEN_FLOAT32};
+  const Shape wide{.dim = 64, .v_dim = 257, .dtype = FULMEN_BFLOAT16};
+  EXPECT_EQ(family_for(kShape), "hopper");
+  EXPECT_EQ(family_for(fp32), "portable");
+  EXPECT_EQ(family_for(wide), "portable");
+
+  setenv("FULMEN_GPU_KERNELS", "portable", 1);
+  EXPECT_EQ(family_for(kShape), "portable");
+  setenv("FULMEN_GPU_KERNELS", "hopper", 1);
+  EXPECT_EQ(family_for(kShape), "hopper");
+  EXPECT_THAT([&] { family_for(fp32); },
+              Refuses("is hopper, but q, k and v are float32", FULMEN_UNSUPPORTED));
+  EXPECT_THAT([&] { family_for(wide); },
+              Refuses("is hopper, but the head dims are 64 and 257", FULMEN_UNSUPPORTED));
+  setenv("FULMEN_GPU_KERNELS", "Portable", 1);
+  EXPECT_THAT([&] { family_for(kShape); },
+              Refuses("FULMEN_GPU_KERNELS is \"Portable\", but must be hopper, portable"));
+  unsetenv("FULMEN_GPU_KERNELS");
+}
+
+TEST_F(Launches, ThePortableKernelsRefuseOnlyADeterministicBackwardPass) {
+  const Shape fp32{.dim = 64, .v_dim = 64, .dtype = FULMEN_FLOAT32};
+  Problem forward = on_gpu(0, forward_problem(fp32));
+  Problem backward = on_gpu(0, backward_problem(fp32));
+  forward.deterministic = backward.deterministic = 1;
+  EXPECT_STREQ(Plan(forward).describe().backend, "portable");
+  EXPECT_THAT([&] { Plan{backward}; }, Refuses("deterministic is set", FULMEN_UNSUPPORTED));
+}
+
 // Permutes the axes in memory, and may pad, reverse or broadcast each, or misalign the whole.
 void scramble(fulmen_layout& layout, bool is_input, std::mt19937& random) {
   const auto one_in = [&](unsigned n) { return random() % n == 0; };

@@ -3,9 +3,14 @@
 #include <fstream>
 
 #include "gpu/hopper/plan.hpp"
+#include "gpu/portable/plan.hpp"
 
 int main() {
-  for (const fulmen::gpu::Program& program : fulmen::hopper::all_programs()) {
+  std::vector<fulmen::gpu::Program> programs = fulmen::hopper::all_programs();
+  for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024})) {
+    programs.push_back(sized.program);
+  }
+  for (const fulmen::gpu::Program& program : programs) {
     if (!(std::ofstream(program.name + ".cu") << program.source)) return EXIT_FAILURE;
   }
   return EXIT_SUCCESS;

@@ -1,0 +1,323 @@
+// The main portable backward kernel, for the BackwardConfig named kConfig. docs/portable.md has its
+// design.
+//
+// A block keeps one tile of K and V in shared memory, and streams tiles of Q and dO past them. Its
+// warps work in pairs that share some bands of keys: one computes P and keeps dV, the other dS and
+// dK. Scores are computed transposed, with keys as rows, so both are born as left operands.
+#pragma once
+
+#include "portable/backward_records.cuh"
+#include "portable/fma.cuh"
+
+namespace fulmen::portable::backward {
+
+constexpr int kThreads = kConfig.threads();
+constexpr int kPairs = kConfig.pairs;
+constexpr int kBands = kConfig.bands;
+constexpr int kKeyTile = kConfig.key_tile();
+constexpr int kStages = kConfig.stages;
+static_assert(kStages == 1 ? !kConfig.shared_dq : !kConfig.sliced);
+
+// One tile of keys of one KV head, and one slice of its gradients. A step is one tile of queries of
+// one head of its group. Steps count down, from the last tile to the first, so that under a causal
+// mask too the blocks of a head start on the same queries and find each other's in L2.
+struct Item {
+  Extent queries;
+  Extent keys;
+  int32_t kv_head;
+  int32_t first_key;
+  int32_t slice;
+  int32_t first_record;  // Of the sequence's tile 0, in the group's first head.
+  Span tiles;            // Of queries.
+};
+
+struct Stage {
+  Tile<kElement, kQueryTile, kConfig.qk_dim> q;
+  Tile<kElement, kQueryTile, kConfig.v_dim> dout;
+  Record::Front record;
+};
+
+struct Shared {
+  Tile<kElement, kKeyTile, kConfig.qk_dim> k;
+  Tile<kElement, kKeyTile, kConfig.v_dim> v;
+  Stage stages[kStages];
+  // This step's P, which its dS then replaces, and the dS of the step before.
+  ScoreTile<kElement, kKeyTile, kQueryTile> scores[2];
+  int32_t records[2];  // That the scores belong to, or -1 before there are any.
+  Item item;           // Here it takes no registers from the main loop.
+};
+static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+
+// Returns false if the block's slot holds no keys.
+FULMEN_INLINE bool find_item(const BackwardParameters& p, Item& item) {
+  const Geometry& geometry = p.geometry;
+  const bool packed = is_packed(geometry);
+  const uint32_t slices = greater(qk_slices(p), v_slices(p));
+  const Sections::Job job = p.sections.job(blockIdx.x / slices);
+  const TilePlace tile =
+      place_of_slot(packed, geometry.keys, job.unit / geometry.kv_heads, job.rank, kKeyTile);
+  if (tile.tokens.empty()) return false;
+
+  item.queries = extent_of(packed, geometry.queries, tile.sequence);
+  item.keys = tile.extent;
+  item.kv_head = job.unit % geometry.kv_heads;
+  item.first_key = tile.tokens.begin;
+  item.slice = static_cast<int>(blockIdx.x % slices);
+  item.first_record =
+      record_index(p, item.queries.batch, item.kv_head * geometry.group,
+                   packed ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
+  const Band band = geometry.band.resolve(item.queries.length, item.keys.length);
+  item.tiles =
+      tiles_that_see<kQueryTile>(has_ranges(geometry), p, band, item.first_record, tile.tokens);
+  return true;
+}
+
+// Fills shared memory. The dV warps do it, while the dK warps start on dQ.
+class Loader {
+ public:
+  FULMEN_INLINE Loader(const BackwardParameters& p, Shared& shared) : p_(p), shared_(shared) {}
+
+  FULMEN_INLINE void load_keys(int slice) const { load(shared_.k, p_.k, slice); }
+  FULMEN_INLINE void load_values(int slice) const { load(shared_.v, p_.v, slice); }
+
+  FULMEN_INLINE void load_queries(Stage& stage, uint32_t step, int slice) const {
+    const Item& item = shared_.item;
+    const auto group = static_cast<uint32_t>(p_.geometry.group);
+    const int tile = item.tiles.begin + static_cast<int>(step / group);
+    const int member = static_cast<int>(step % group);
+    const int head = item.kv_head * p_.geometry.group + member;
+    const int query = tile * kQueryTile;
+    const auto q = Window<kElement>::of(p_.q, item.queries, head);
+    const auto dout = Window<kElement>::of(p_.dout, item.queries, head);
+    const int index = item.first_record + member * p_.query_slots + tile;
+    start_load<kLoaders>(stage.q, q, query, slice * kConfig.qk_dim);
+    start_load<kLoaders>(stage.dout, dout, query, slice * kConfig.v_dim);
+
+    static_assert(sizeof(Record::Front) <= 16 * kLoaders);
+    const uint32_t offset = 16 * threadIdx.x;
+    if (offset < sizeof(Record::Front)) {
+      ptx::start_copy(ptx::shared_address(&stage.record) + offset,
+                      reinterpret_cast<const char*>(&record_at(p_, index)) + offset, true);
+    }
+  }
+
+ private:
+  static constexpr int kLoaders = kThreads / 2;
+
+  template <int kColumns>
+  FULMEN_INLINE void load(Tile<kElement, kKeyTile, kColumns>& tile, const Rows& rows,
+                          int slice) const {
+    const Item& item = shared_.item;
+    const auto window = Window<kElement>::of(rows, item.keys, item.kv_head);
+    start_load<kLoaders>(tile, window, item.first_key, slice * kColumns);
+  }
+
+  const BackwardParameters& p_;
+  Shared& shared_;
+};
+
+// One warp of a pair.
+template <bool kDv>
+class Worker {
+ public:
+  FULMEN_INLINE Worker(const BackwardParameters& p, Shared& shared)
+      : p_(p),
+        shared_(shared),
+        loader_(p, shared),
+        step_(ptx::uniform(shared.item.tiles.size()) * p.geometry.group - 1) {}
+
+  FULMEN_INLINE void run() {
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) gradient_[band].clear();
+    if (step_ < 0) return write_gradient();
+
+    if constexpr (kDv && !kConfig.sliced) {
+      loader_.load_keys(0);
+      loader_.load_values(0);
+      if constexpr (kStages == 2) loader_.load_queries(stage(step_), step_, 0);
+    }
+
+    // dQ needs the dS of every pair, so it lags by a step and adds no barrier. It also keeps the
+    // tensor cores busy while the dV warps are at their exponentials. Step -1 is only for dQ.
+    ROLLED
+    for (; step_ >= -1; --step_) {
+      kStages == 2 ? finish_loads<kThreads>() : sync_block<kThreads>();
+      if constexpr (kDv && !kConfig.sliced) {
+        const int wanted = step_ - (kStages - 1);
+        if (wanted >= 0) loader_.load_queries(stage(wanted), wanted, 0);
+      }
+      if constexpr (!kDv) add_dq();
+      if (step_ >= 0) take_step();
+      if constexpr (kDv && kConfig.shared_dq) add_dq();
+    }
+    write_gradient();
+  }
+
+ private:
+  static constexpr int kColumns = kDv ? kConfig.v_dim : kConfig.qk_dim;
+  using Scores = Accumulator<kQueryTile>;
+  using Operands = decltype(to_operand<kElement>(Scores{}));
+
+  FULMEN_INLINE Stage& stage(int step) const { return shared_.stages[step & (kStages - 1)]; }
+  FULMEN_INLINE int parity() const { return step_ & 1; }
+  FULMEN_INLINE static int pair() { return static_cast<int>(threadIdx.x / 32 % kPairs); }
+  FULMEN_INLINE int first_band() const { return pair() * kBands; }
+  FULMEN_INLINE int slice() const { return kConfig.sliced ? shared_.item.slice : 0; }
+
+  FULMEN_INLINE void take_step() {
+    const Stage& now = stage(step_);
+    Scores products[kBands];
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) products[band].clear();
+    if constexpr (kConfig.sliced) {
+      add_sliced_products(products);
+    } else {
+      if constexpr (kStages == 1) finish_loads<kThreads>();
+      add_products(products, now);
+    }
+
+    Operands operands[kBands];
+    if constexpr (kDv) {
+      to_weights(products, now.record, operands);
+      add_product(gradient_, operands, now.dout);
+    } else {
+      to_score_gradients(products, now.record, operands);
+      add_product(gradient_, operands, now.q);
+    }
+  }
+
+  // S^T = K Q^T, or dP^T = V dO^T.
+  FULMEN_INLINE void add_products(Scores (&products)[kBands], const Stage& now) const {
+    if constexpr (kDv) {
+      add_product_with_transpose(products, shared_.k, first_band() * kBandRows, now.q);
+    } else {
+      add_product_with_transpose(products, shared_.v, first_band() * kBandRows, now.dout);
+    }
+  }
+
+  // Slices are summed in the forward kernel's order, so that the scores have the same bits. The
+  // block's own slice comes once more at the end, unless it was the last.
+  FULMEN_INLINE void add_sliced_products(Scores (&products)[kBands]) const {
+    const int slices = greater(p_.qk_slices, p_.v_slices);
+    const int rounds = slice() == slices - 1 ? slices : slices + 1;
+    ROLLED
+    for (int round = 0; round < rounds; ++round) {
+      sync_block<kThreads>();
+      if constexpr (kDv) {
+        const int wanted = round < slices ? round : slice();
+        loader_.load_keys(wanted);
+        if (round < p_.v_slices) loader_.load_values(wanted);
+        loader_.load_queries(stage(0), step_, wanted);
+      }
+      finish_loads<kThreads>();
+      if (round < (kDv ? p_.qk_slices : p_.v_slices)) add_products(products, stage(0));
+    }
+  }
+
+  FULMEN_INLINE void to_weights(Scores (&s)[kBands], const Record::Front& front,
+                                Operands (&p)[kBands]) const {
+    const RecordHeader& header = front.header;
+    const int first_key = shared_.item.first_key + first_band() * kBandRows;
+    const bool is_exact = header.is_exact != 0;
+    if (is_exact || !header.all.covers({first_key, first_key + kBands * kBandRows})) {
+      const Record& record = record_at(p_, header.index);
+      UNROLLED
+      for (int band = 0; band < kBands; ++band) {
+        if (is_exact) record.subtract_max(s[band], p_.scale);
+        record.mask(has_ranges(p_.geometry), s[band], header, first_key + row_in_warp(2 * band));
+      }
+    }
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      front.to_weights(s[band], is_exact ? kLog2E : p_.scale * kLog2E);
+      p[band] = to_operand<kElement>(s[band]);
+    }
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      shared_.scores[parity()].write(first_band() + band, p[band]);
+    }
+    if (threadIdx.x == 0) shared_.records[parity()] = header.index;
+    ptx::arrive_named<64>(2 + pair());
+  }
+
+  // dS = P (dP - delta), from the rounded P.
+  FULMEN_INLINE void to_score_gradients(Scores (&dp)[kBands], const Record::Front& front,
+                                        Operands (&ds)[kBands]) const {
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      front.delta.for_each([&](int row, int n, float delta) { dp[band].at(row, n) -= delta; });
+    }
+    ptx::sync_named<64>(2 + pair());
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      const Scores p = shared_.scores[parity()].read(first_band() + band);
+      UNROLLED
+      for (int i = 0; i < p.kSize; ++i) dp[band].x[i] *= p.x[i];
+      ds[band] = to_operand<kElement>(dp[band]);
+      shared_.scores[parity()].write(first_band() + band, ds[band]);
+    }
+  }
+
+  // dQ += dS K for the step before, in pieces that the warps share out.
+  FULMEN_INLINE void add_dq() const {
+    constexpr int kDqBands = lesser(2, kQueryTile / kBandRows);
+    constexpr int kAcross = kConfig.qk_dim / kConfig.dq_columns;
+    constexpr int kPieces = kQueryTile / (kDqBands * kBandRows) * kAcross;
+    const int record = shared_.records[parity() ^ 1];
+    if (record < 0 || slice() >= qk_slices(p_)) return;
+    DqSums& sums = dq_sums_at(p_, record, slice());
+    ROLLED
+    for (int piece = ptx::uniform(pair()) + (kDv ? kPairs : 0); piece < kPieces;
+         piece += kConfig.shared_dq ? 2 * kPairs : kPairs) {
+      const int top = piece / kAcross * kDqBands;
+      const int left = piece % kAcross * kConfig.dq_columns;
+      Accumulator<kConfig.dq_columns> dq[kDqBands];
+      UNROLLED
+      for (int band = 0; band < kDqBands; ++band) dq[band].clear();
+      add_transpose_product(dq, shared_.scores[parity() ^ 1], top * kBandRows, shared_.k, left);
+      UNROLLED
+      for (int band = 0; band < kDqBands; ++band) {
+        UNROLLED
+        for (int group = 0; group < kConfig.dq_columns / 8; ++group) {
+          sums.groups[top + band][left / 8 + group].add(&dq[band].x[4 * group]);
+        }
+      }
+    }
+  }
+
+  FULMEN_INLINE void write_gradient() {
+    const Item& item = shared_.item;
+    const auto to = Window<kElement>::of(kDv ? p_.dv : p_.dk, item.keys, item.kv_head);
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      if constexpr (!kDv) gradient_[band].scale_rows({p_.scale, p_.scale});
+      const int key = item.first_key + (first_band() + band) * kBandRows;
+      store_band(to.from(key, slice() * kColumns), gradient_[band]);
+    }
+  }
+
+  const BackwardParameters& p_;
+  Shared& shared_;
+  Loader loader_;
+  int step_;
+  Accumulator<kColumns> gradient_[kBands];
+};
+
+extern "C" __global__
+__launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backward(
+    const __grid_constant__ BackwardParameters p) {
+  Item item;
+  if (!find_item(p, item)) return;
+  auto& shared = ptx::dynamic_shared<Shared>();
+  if (threadIdx.x == 0) shared.item = item, shared.records[0] = shared.records[1] = -1;
+  sync_block<kThreads>();
+
+  // With four pairs, each of the SM's four schedulers gets one warp of either kind.
+  if (ptx::warp() < kPairs) {
+    Worker<true>(p, shared).run();
+  } else {
+    Worker<false>(p, shared).run();
+  }
+}
+
+}  // namespace fulmen::portable::backward

@@ -1,0 +1,236 @@
+// The portable forward kernel, for the ForwardConfig named kConfig. docs/portable.md has its
+// design.
+//
+// A block takes one tile of queries of one head, and each of its warps some bands of that tile.
+// Blocks of K and V stream past them through shared memory.
+#pragma once
+
+#include "common/mask.cuh"
+#include "common/softmax.cuh"
+#include "portable/fma.cuh"
+#include "portable/forward_parameters.h"
+
+namespace fulmen::portable::forward {
+
+constexpr Element kElement = kConfig.element;
+constexpr int kThreads = kConfig.threads();
+constexpr int kBands = kConfig.bands;
+constexpr int kQueryTile = kConfig.query_tile();
+constexpr int kKeyTile = kConfig.key_tile;
+constexpr int kStages = kConfig.stages;
+static_assert(!kConfig.sliced || kStages == 1);
+
+// One tile of queries of one head, and one slice of its output.
+struct Item {
+  Extent queries;
+  Window<kElement> k;
+  Window<kElement> v;
+  Band band;
+  int32_t head;
+  int32_t first_query;
+  int32_t first_column;
+  Span reach;     // The keys to visit.
+  Span unmasked;  // Those whose products are the scores.
+};
+
+struct Shared {
+  Tile<kElement, kQueryTile, kConfig.qk_dim> q;
+  Tile<kElement, kKeyTile, kConfig.qk_dim> k[kStages];
+  Tile<kElement, kKeyTile, kConfig.v_dim> v[kStages];
+  Item item;  // Here it takes no registers from the main loop.
+};
+static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+
+// Returns false if the block's slot holds no queries.
+FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item) {
+  const Geometry& geometry = p.geometry;
+  const uint32_t slices = kConfig.sliced ? p.v_slices : 1;
+  const Sections::Job job = p.sections.job(blockIdx.x / slices);
+  const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
+  const TilePlace tile = place_of_slot(is_packed(geometry), geometry.queries,
+                                       job.unit / geometry.heads, slot, kQueryTile);
+  if (tile.tokens.empty()) return false;
+
+  item.queries = tile.extent;
+  const Extent keys = extent_of(is_packed(geometry), geometry.keys, tile.sequence);
+  item.band = geometry.band.resolve(item.queries.length, keys.length);
+  item.head = job.unit % geometry.heads;
+  item.first_query = tile.tokens.begin;
+  item.first_column = static_cast<int>(blockIdx.x % slices) * kConfig.v_dim;
+  item.k = Window<kElement>::of(p.k, keys, item.head / geometry.group);
+  item.v = Window<kElement>::of(p.v, keys, item.head / geometry.group).from(0, item.first_column);
+  const Reach reach = reach_of(has_ranges(geometry), geometry, item.band, tile.extent, tile.tokens);
+  item.reach = reach.any.empty() ? Span{0, 0} : reach.any;
+  item.unmasked = p.scale_before_mask == 1.0F ? reach.all : Span{0, 0};
+  return true;
+}
+
+class Attender {
+ public:
+  FULMEN_INLINE Attender(const ForwardParameters& p, Shared& shared)
+      : p_(p), shared_(shared), warp_row_(ptx::warp() * kBands * kBandRows) {}
+
+  FULMEN_INLINE void run() {
+    const Item& item = shared_.item;
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      softmax_[band].reset();
+      o_[band].clear();
+    }
+    begin();
+
+    const int end = ptx::uniform(item.reach.end);
+    int stage = 0;
+    ROLLED
+    for (int key = ptx::uniform(item.reach.begin); key < end; key += kKeyTile) {
+      const int next = key + kKeyTile;
+      if constexpr (kConfig.sliced) {
+        compute_sliced_products(key);
+      } else if constexpr (kStages == 1) {
+        // V arrives during the product with K, and the next K during the product with V.
+        finish_loads<kThreads>();
+        load_values(0, key);
+        compute_products(0);
+        finish_loads<kThreads>();
+        if (next < end) load_keys(0, next);
+      } else {
+        finish_loads<kThreads>();
+        if (next < end) load_keys(stage ^ 1, next), load_values(stage ^ 1, next);
+        compute_products(stage);
+      }
+      if (!item.unmasked.covers({key, next})) mask(key);
+      absorb(stage);
+      stage ^= kStages - 1;
+    }
+    write_output();
+  }
+
+ private:
+  FULMEN_INLINE void load_queries(int column = 0) const {
+    const Item& item = shared_.item;
+    start_load<kThreads>(shared_.q, Window<kElement>::of(p_.q, item.queries, item.head),
+                         item.first_query, column);
+  }
+  FULMEN_INLINE void load_keys(int stage, int key, int column = 0) const {
+    start_load<kThreads>(shared_.k[stage], shared_.item.k, key, column);
+  }
+  FULMEN_INLINE void load_values(int stage, int key) const {
+    start_load<kThreads>(shared_.v[stage], shared_.item.v, key);
+  }
+
+  FULMEN_INLINE void begin() {
+    const Item& item = shared_.item;
+    if (kConfig.sliced || item.reach.empty()) return;
+    load_queries();
+    load_keys(0, item.reach.begin);
+    if constexpr (kStages == 2) load_values(0, item.reach.begin);
+  }
+
+  FULMEN_INLINE void clear_products() {
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) s_[band].clear();
+  }
+
+  FULMEN_INLINE void compute_products(int stage) {
+    clear_products();
+    add_product_with_transpose(s_, shared_.q, warp_row_, shared_.k[stage]);
+  }
+
+  // Q does not fit, so each slice of it comes again with the same slice of K.
+  FULMEN_INLINE void compute_sliced_products(int key) {
+    clear_products();
+    ROLLED
+    for (int column = 0; column < p_.q.dim; column += kConfig.qk_dim) {
+      sync_block<kThreads>();
+      load_queries(column);
+      load_keys(0, key, column);
+      if (column == 0) load_values(0, key);
+      finish_loads<kThreads>();
+      add_product_with_transpose(s_, shared_.q, warp_row_, shared_.k[0]);
+    }
+  }
+
+  FULMEN_INLINE void mask(int first_key) {
+    const Item& item = shared_.item;
+    if (p_.scale_before_mask != 1.0F) {
+      UNROLLED
+      for (int i = 0; i < kBands * kKeyTile / 2; ++i) {
+        float& s = s_[i % kBands].x[i / kBands];
+        s = ptx::rounded_product(s, p_.scale_before_mask);
+      }
+    }
+    UNROLLED
+    for (int row = 0; row < 2 * kBands; ++row) {
+      const int query = item.first_query + warp_row_ + row_in_warp(row);
+      const Span keys =
+          visible_keys(has_ranges(p_.geometry), p_.geometry, item.band, item.queries, query);
+      hide_outside(s_[row / 2], row % 2,
+                   {keys.begin - first_key, greater(keys.end, 0) - first_key});
+    }
+  }
+
+  // ptxas runs the exponentials among the product's instructions unless the rescaling's branch lies
+  // between them. That pays with one band, but with two it leaves too few registers.
+  FULMEN_INLINE void absorb(int stage) {
+    constexpr bool kExact = kElement == Element::kFloat32;
+    decltype(to_operand<kElement>(s_[0])) weights[kBands];
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      const auto exponent = softmax_[band].settle<false, kExact>(s_[band], p_.scale_in_exponent);
+      if constexpr (kBands == 1) softmax_[band].rescale(o_[band]);
+      softmax_[band].exponentiate(s_[band], exponent);
+      weights[band] = to_operand<kElement>(s_[band]);
+    }
+    if constexpr (kBands > 1) {
+      UNROLLED
+      for (int band = 0; band < kBands; ++band) softmax_[band].rescale(o_[band]);
+    }
+    add_product(o_, weights, shared_.v[stage]);
+  }
+
+  FULMEN_INLINE void write_output() {
+    const Item& item = shared_.item;
+    const auto out = Window<kElement>::of(p_.out, item.queries, item.head);
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      const int first_query = item.first_query + warp_row_ + band * kBandRows;
+      const RowTotal totals[2] = {softmax_[band].total(0, p_.scale_in_exponent),
+                                  softmax_[band].total(1, p_.scale_in_exponent)};
+      Accumulator<kConfig.v_dim>& o = o_[band];
+      o.scale_rows({ptx::reciprocal(totals[0].sum), ptx::reciprocal(totals[1].sum)});
+      UNROLLED
+      for (int i = 0; i < o.kSize; ++i) o.x[i] = totals[i / 2 % 2].is_empty() ? 0.0F : o.x[i];
+      store_band(out.from(first_query, item.first_column), o);
+
+      // Lanes 0 and 1 of a quad each report one of its rows.
+      const int row = ptx::lane() % 4;
+      const int query = first_query + row_in_warp(row);
+      if (row < 2 && query < item.queries.length && item.first_column == 0) {
+        const RowTotal total = row == 0 ? totals[0] : totals[1];
+        total.write(p_.statistics, item.queries.batch, item.queries.start + query, item.head);
+      }
+    }
+  }
+
+  const ForwardParameters& p_;
+  Shared& shared_;
+  int warp_row_;
+
+  Softmax softmax_[kBands];
+  Accumulator<kKeyTile> s_[kBands];
+  Accumulator<kConfig.v_dim> o_[kBands];
+};
+
+extern "C" __global__ __launch_bounds__(
+    kThreads,
+    kConfig.resident_blocks) void fulmen_portable_forward(const __grid_constant__ ForwardParameters
+                                                              p) {
+  Item item;
+  if (!find_item(p, item)) return;
+  auto& shared = ptx::dynamic_shared<Shared>();
+  if (threadIdx.x == 0) shared.item = item;
+  sync_block<kThreads>();
+  Attender(p, shared).run();
+}
+
+}  // namespace fulmen::portable::forward

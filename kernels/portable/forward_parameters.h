@@ -1,0 +1,46 @@
+// What the host tells the forward kernel: when it compiles it, and when it launches it.
+#pragma once
+
+#include "common/element.h"
+#include "common/geometry.h"
+#include "common/schedule.h"
+
+namespace fulmen::portable {
+
+struct ForwardConfig {
+  static constexpr int kItemBytes = 128;
+
+  Element element;
+  int qk_dim;  // Multiples of 64. Narrower heads are padded with zeros.
+  int v_dim;
+  bool sliced;  // Heads may be wider, and are taken in slices of these widths.
+
+  int warps;
+  int bands;  // Of 16 queries, in each warp.
+  int key_tile;
+  int stages;           // Of K and V: 1 or 2.
+  int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
+
+  constexpr int query_tile() const { return warps * bands * 16; }
+  constexpr int threads() const { return warps * 32; }
+  constexpr int shared_bytes() const {
+    const int elements = query_tile() * qk_dim + stages * key_tile * (qk_dim + v_dim);
+    return elements * bytes_of(element) + kItemBytes;
+  }
+};
+
+struct ForwardParameters {
+  Rows q;
+  Rows k;
+  Rows v;
+  Rows out;
+  Statistics statistics;
+  Geometry geometry;
+  Sections sections;
+  int32_t v_slices;
+  // One of the two is the scale, and the other is 1. See is_fusable().
+  float scale_before_mask;
+  float scale_in_exponent;
+};
+
+}  // namespace fulmen::portable

@@ -1,0 +1,14 @@
+// Chooses between the two families of GPU kernels.
+#pragma once
+
+#include <memory>
+
+#include "plan/plan.hpp"
+
+namespace fulmen::gpu {
+
+// The Hopper kernels where they take the problem, or else the portable ones, unless the environment
+// variable FULMEN_GPU_KERNELS names a family.
+std::unique_ptr<Plan> make_plan(const Problem& problem);
+
+}  // namespace fulmen::gpu

@@ -1,0 +1,1 @@
+target_sources(fulmen_objects PRIVATE backward.cpp forward.cpp programs.cpp)

@@ -1,0 +1,103 @@
+// Plans and launches the three backward kernels.
+
+#include "gpu/pass.hpp"
+#include "gpu/portable/plan.hpp"
+#include "gpu/portable/programs.hpp"
+#include "problem/error.hpp"
+
+namespace fulmen::portable {
+namespace {
+
+class Backward final : public gpu::Pass {
+ public:
+  explicit Backward(const Problem& description)
+      : Pass(description),
+        config_(backward_config(structure_of(problem()), device())),
+        program_(program_of(config_, device())),
+        qk_slices_(ceil_div(problem().qk_dim, config_.qk_dim)),
+        v_slices_(ceil_div(problem().v_dim, config_.v_dim)) {
+    if (!has_work()) return;
+    const Problem& p = problem();
+    query_slots_ = slots(p.queries, config_.query_tile);
+    records_ = countable({p.batch, p.heads, query_slots_}, "tiles of queries");
+    records_offset_ = reserve({records_, record_bytes(config_.query_tile, p.has_ranges())});
+    dq_sums_offset_ =
+        reserve({records_, qk_slices_, config_.query_tile, config_.qk_dim, sizeof(float)});
+
+    const int64_t tiles = slots(p.keys, config_.key_tile());
+    blocks_ =
+        countable({p.batch, p.kv_heads, tiles, greater(qk_slices_, v_slices_)}, "tiles of keys");
+    // Two waves of blocks in the last section let all SMs end together.
+    const int64_t wave = int64_t{multiprocessors()} * config_.resident_blocks;
+    sections_ = make_sections(int64_t{p.batch} * p.kv_heads, 1, tiles,
+                              gpu::is_uneven(p) ? ceil_div(2 * wave, tiles) : 0);
+  }
+
+  PlanSummary summary() const override {
+    return {"portable", program_.name, repacked(), config_.query_tile, config_.key_tile()};
+  }
+
+ private:
+  void load_kernels(const gpu::DeviceScope& scope) const override {
+    const auto load = [&](const char* entry, int threads, int shared_bytes) {
+      return gpu::load_kernel(scope, program_, entry, threads, shared_bytes);
+    };
+    prepare_ = load("fulmen_portable_backward_prepare", kHelperThreads, 0);
+    main_ = load("fulmen_portable_backward", config_.threads(), config_.shared_bytes());
+    finish_ = load("fulmen_portable_backward_finish", kHelperThreads, 0);
+  }
+
+  void attend(const fulmen_arguments& a, uint32_t* /*counter*/) const override {
+    char* workspace = static_cast<char*>(a.workspace);
+    const BackwardParameters parameters{.q = q().kernels(a.q, workspace),
+                                        .k = k().kernels(a.k, workspace),
+                                        .v = v().kernels(a.v, workspace),
+                                        .out = out().kernels(a.out, workspace),
+                                        .dout = dout().kernels(a.dout, workspace),
+                                        .dq = dq().kernels(a.dq, workspace),
+                                        .dk = dk().kernels(a.dk, workspace),
+                                        .dv = dv().kernels(a.dv, workspace),
+                                        .statistics = statistics(a),
+                                        .dlse = row_values(problem().dlse, a.dlse),
+                                        .geometry = geometry(a),
+                                        .records = workspace + records_offset_,
+                                        .dq_sums = workspace + dq_sums_offset_,
+                                        .query_slots = static_cast<int32_t>(query_slots_),
+                                        .qk_slices = qk_slices_,
+                                        .v_slices = v_slices_,
+                                        .sections = sections_,
+                                        .scale = problem().scale};
+    gpu::launch(prepare_, records_, a.stream, &parameters);
+    gpu::launch(main_, blocks_, a.stream, &parameters);
+    gpu::launch(finish_, records_, a.stream, &parameters);
+  }
+
+  BackwardConfig config_;
+  gpu::Program program_;
+  int32_t qk_slices_;
+  int32_t v_slices_;
+  int64_t query_slots_ = 0;
+  uint32_t records_ = 0;
+  size_t records_offset_ = 0;
+  size_t dq_sums_offset_ = 0;
+  uint32_t blocks_ = 0;
+  Sections sections_{};
+  mutable gpu::Kernel prepare_;
+  mutable gpu::Kernel main_;
+  mutable gpu::Kernel finish_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> make_backward(const Problem& problem) {
+  if (problem.deterministic != 0) {
+    fail(
+        FULMEN_UNSUPPORTED,
+        "deterministic is set, but this backward pass needs the portable GPU kernels, which sum dq "
+        "in an order that varies. Gradients repeat on the CPU, and on the Hopper kernels: compute "
+        "capability 9.0, float16 or bfloat16, and head dims up to 256.");
+  }
+  return std::make_unique<Backward>(problem);
+}
+
+}  // namespace fulmen::portable

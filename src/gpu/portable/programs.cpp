@@ -1,0 +1,157 @@
+#include "gpu/portable/programs.hpp"
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <string>
+
+#include "gpu/pass.hpp"
+#include "gpu/portable/plan.hpp"
+#include "problem/error.hpp"
+
+namespace fulmen::portable {
+namespace {
+
+// In each table, the first row that is wide enough and fits the device's shared memory is taken.
+// The element is filled in then. docs/portable.md explains the numbers.
+// clang-format off
+constexpr auto kForward16 = std::to_array<ForwardConfig>({
+    //    qk    v  sliced  warps  bands  keys  stages  resident
+    {{},  64,  64,  false,     4,     2,  128,      2,        2},
+    {{},  64,  64,  false,     4,     2,  128,      1,        2},
+    {{}, 128, 128,  false,     4,     2,   64,      2,        2},
+    {{}, 128, 128,  false,     4,     2,   48,      2,        2},
+    {{}, 128, 128,  false,     4,     2,   32,      1,        2},
+    {{}, 192, 128,  false,     4,     2,   48,      1,        2},
+    {{}, 192, 128,  false,     8,     1,   64,      1,        1},
+    {{}, 256, 256,  false,     8,     1,  128,      1,        1},
+    {{}, 256, 256,  false,     8,     1,   96,      1,        1},
+    {{}, 256, 256,  false,     8,     1,   32,      1,        1},
+    {{}, 128, 256,   true,     4,     1,   64,      1,        1},
+});
+constexpr auto kForward32 = std::to_array<ForwardConfig>({
+    //    qk    v  sliced  warps  bands  keys  stages  resident
+    {{},  64,  64,  false,     4,     2,   32,      1,        2},
+    {{}, 128, 128,  false,     8,     1,   32,      1,        1},
+    {{}, 128, 128,   true,     8,     1,   32,      1,        1},
+});
+constexpr auto kBackward16 = std::to_array<BackwardConfig>({
+    //    qk    v  sliced  pairs  bands  queries  stages  dQ columns  shared dQ  resident
+    {{},  64,  64,  false,     2,     2,      64,      2,         32,      true,        3},
+    {{},  64,  64,  false,     4,     2,      64,      2,         32,     false,        1},
+    {{}, 128, 128,  false,     4,     2,      64,      2,         32,      true,        1},
+    {{}, 128, 128,  false,     4,     2,      16,      2,         32,     false,        1},
+    {{}, 192, 128,  false,     4,     1,      64,      2,         32,     false,        1},
+    {{}, 192, 128,  false,     4,     1,      32,      2,         16,     false,        1},
+    {{}, 256, 256,  false,     4,     1,      64,      2,         64,     false,        1},
+    {{}, 256, 256,  false,     4,     1,      32,      2,         64,     false,        1},
+    {{}, 256, 256,  false,     4,     1,      16,      1,         64,     false,        1},
+    {{}, 256, 256,   true,     4,     1,      64,      1,         32,     false,        1},
+    {{}, 128, 128,   true,     4,     1,      64,      1,         64,     false,        1},
+});
+constexpr auto kBackward32 = std::to_array<BackwardConfig>({
+    //    qk    v  sliced  pairs  bands  queries  stages  dQ columns  shared dQ  resident
+    {{},  64,  64,  false,     4,     2,      32,      2,         16,     false,        1},
+    {{},  64,  64,  false,     4,     1,      32,      2,         16,     false,        1},
+    {{}, 128, 128,  false,     4,     1,      32,      2,         32,     false,        1},
+    {{}, 128, 128,  false,     4,     1,      16,      1,         32,     false,        1},
+    {{}, 128, 128,   true,     4,     1,      16,      1,         32,     false,        1},
+});
+// clang-format on
+
+// The driver keeps this much for each resident block. A device's limit for one block leaves it out.
+constexpr int kReservedBytes = 1024;
+
+template <class Config>
+Config choose(std::span<const Config> table, const Structure& structure,
+              const gpu::DeviceProperties& device) {
+  for (Config config : table) {
+    config.element = structure.element;
+    const bool is_wide_enough =
+        config.sliced || (structure.qk_dim <= config.qk_dim && structure.v_dim <= config.v_dim);
+    const int bytes = config.resident_blocks * (config.shared_bytes() + kReservedBytes);
+    if (is_wide_enough && bytes <= device.shared_bytes + kReservedBytes) return config;
+  }
+  fail(FULMEN_UNSUPPORTED, "CUDA device ", device.ordinal, " (", device.name, ") gives a block ",
+       device.shared_bytes, " bytes of shared memory, but the GPU kernels need up to 99 KB.");
+}
+
+template <class Config>
+std::string name_of(const char* pass, const Config& config, int query_tile, int key_tile) {
+  constexpr std::array kElements{"fp16", "bf16", "fp32"};
+  return concat("portable-", pass, "-", kElements[static_cast<size_t>(config.element)], "-d",
+                config.qk_dim, "-", config.v_dim, config.sliced ? "-sliced-" : "-", query_tile, "x",
+                key_tile);
+}
+
+template <class Config, class... Fields>
+std::string source_of(const char* pass, const char* type, const Config& config,
+                      const Fields&... fields) {
+  return concat("#include \"portable/", pass, "_parameters.h\"\nconstexpr fulmen::portable::", type,
+                " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
+                "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
+                ", .sliced = ", config.sliced, fields..., "};\n#include \"portable/", pass,
+                ".cuh\"\n");
+}
+
+}  // namespace
+
+Structure structure_of(const Problem& problem) {
+  return {gpu::element_of(problem), problem.qk_dim, problem.v_dim};
+}
+
+ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device) {
+  if (structure.element == Element::kFloat32)
+    return choose<ForwardConfig>(kForward32, structure, device);
+  ForwardConfig config = choose<ForwardConfig>(kForward16, structure, device);
+  // From sm_100 on, ptxas 13.0 needs a few more registers for 128 keys than a thread has.
+  if (device.major >= 10 && config.v_dim == 256) config.key_tile = lesser(config.key_tile, 96);
+  return config;
+}
+
+BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProperties& device) {
+  BackwardConfig config = structure.element == Element::kFloat32
+                              ? choose<BackwardConfig>(kBackward32, structure, device)
+                              : choose<BackwardConfig>(kBackward16, structure, device);
+  config.vector_atomics = device.major >= 9;
+  return config;
+}
+
+gpu::Program program_of(const ForwardConfig& c, const gpu::DeviceProperties& device) {
+  return {name_of("forward", c, c.query_tile(), c.key_tile),
+          source_of("forward", "ForwardConfig", c, ", .warps = ", c.warps, ", .bands = ", c.bands,
+                    ", .key_tile = ", c.key_tile, ", .stages = ", c.stages,
+                    ", .resident_blocks = ", c.resident_blocks),
+          gpu::arch_of(device)};
+}
+
+gpu::Program program_of(const BackwardConfig& c, const gpu::DeviceProperties& device) {
+  return {name_of("backward", c, c.query_tile, c.key_tile()),
+          source_of("backward", "BackwardConfig", c, ", .pairs = ", c.pairs, ", .bands = ", c.bands,
+                    ", .query_tile = ", c.query_tile, ", .stages = ", c.stages,
+                    ", .dq_columns = ", c.dq_columns, ", .shared_dq = ", c.shared_dq,
+                    ", .resident_blocks = ", c.resident_blocks,
+                    ", .vector_atomics = ", c.vector_atomics),
+          gpu::arch_of(device)};
+}
+
+std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device) {
+  std::vector<SizedProgram> programs{{gpu::utility_program(gpu::arch_of(device)), 0}};
+  const auto add = [&](const auto& config) {
+    const gpu::Program program = program_of(config, device);
+    const auto is_same = [&](const SizedProgram& x) { return x.program.source == program.source; };
+    if (std::ranges::none_of(programs, is_same))
+      programs.push_back({program, config.shared_bytes()});
+  };
+  for (const Element element : {Element::kFloat16, Element::kBfloat16, Element::kFloat32}) {
+    for (int qk_dim = 64; qk_dim <= kMaxHeadDim; qk_dim += 64) {
+      for (int v_dim = 64; v_dim <= kMaxHeadDim; v_dim += 64) {
+        add(forward_config({element, qk_dim, v_dim}, device));
+        add(backward_config({element, qk_dim, v_dim}, device));
+      }
+    }
+  }
+  return programs;
+}
+
+}  // namespace fulmen::portable
