@@ -14,6 +14,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 option(FULMEN_PYTHON "Build the Python extension" OFF)
 option(FULMEN_TESTS "Build the C++ tests" OFF)
+option(FULMEN_CONFORMANCE "Build the conformance suite alone, which needs no GoogleTest" OFF)
 
 include(cmake/embed.cmake)
 
@@ -70,8 +71,12 @@ if(FULMEN_PYTHON)
   add_subdirectory(python)
 endif()
 
-if(FULMEN_TESTS)
+if(FULMEN_TESTS OR FULMEN_CONFORMANCE)
   enable_testing()
+  add_subdirectory(tests/conformance)
+endif()
+
+if(FULMEN_TESTS)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/emulator)
 endif()

@@ -40,26 +40,36 @@ configure_file(emulate.in emulate @ONLY
                    WORLD_EXECUTE)
 
 # These link no driver, so they run on whichever one they find.
-add_library(gpu_test_support OBJECT
-  tests/gpu.cpp ../cpp/cpu/array.cpp ../cpp/cpu/attention.cpp ../cpp/cpu/reference.cpp)
-target_link_libraries(gpu_test_support PUBLIC fulmen_objects GTest::gmock)
-
 add_executable(attend tests/attend.cpp)
-target_link_libraries(attend PRIVATE gpu_test_support fulmen_objects)
+target_link_libraries(attend PRIVATE conformance_support fulmen_objects)
 add_dependencies(attend emulator_driver emulator_nvrtc)
 
 add_executable(gpu_test
-  tests/attention_test.cpp
   tests/checks_test.cpp
   tests/planted_test.cpp
   tests/probe.cpp
   tests/wrappers_test.cpp)
-target_link_libraries(gpu_test PRIVATE gpu_test_support fulmen_objects GTest::gtest_main)
+target_link_libraries(gpu_test PRIVATE conformance_support fulmen_objects GTest::gmock GTest::gtest_main)
 target_compile_options(gpu_test PRIVATE -O0)
 add_dependencies(gpu_test emulator_driver emulator_nvrtc)
 
-foreach(suite Wrappers Checks Kernels Planted)
+foreach(suite Wrappers Checks Planted)
   add_test(NAME Emulator.${suite}
     COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
   set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)
 endforeach()
+
+# The emulator runs one launch at a time, so each sample takes one thread and CTest runs several.
+function(fulmen_add_emulated_sample name)
+  add_test(NAME Conformance.${name}
+    COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:conformance> jobs=1 ${ARGN})
+  set_tests_properties(Conformance.${name} PROPERTIES TIMEOUT 900 COST 100)
+endfunction()
+add_dependencies(conformance emulator_driver emulator_nvrtc)
+
+# Hopper's first four variants hold each role of its backward pass, and the deterministic mode.
+fulmen_add_emulated_sample(Hopper backend=hopper variants=0,1,2,3 problems=160)
+# The portable kernels choose their tiles by shared memory. Between them, these hold each type and
+# class of head dims.
+fulmen_add_emulated_sample(Portable163KB backend=portable device=1 variants=0,1,3,4,5 problems=80)
+fulmen_add_emulated_sample(Portable99KB backend=portable device=2 variants=1,2,3,6,7 problems=80)

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <numeric>
 
-#include "reference.hpp"
+#include "cpu/support.hpp"
 
-namespace fulmen::cpu_test {
+namespace fulmen::conformance {
 namespace {
 
 void fill(Array& array, double x) {
@@ -24,7 +24,8 @@ Values ramp_output(const Case& c) {
   return attention.first_channel();
 }
 
-void check(const Case& c) {
+void check(Case c) {
+  c.poison = Poison::kHidden;
   Attention attention(c);
   poison_unused_rows(attention);
   attention.run_both();
@@ -70,7 +71,7 @@ TEST_P(EveryIsa, StatisticsMayCoverMoreKeysThanTheCall) {
   whole.run_both();
   ASSERT_TRUE(matches_reference(whole));
   Attention part = whole;
-  part.c.ranges = {0, 128};
+  part.key_ranges = Attention({.ranges = {0, 128}}).key_ranges;
   part.backward();
   Values dk = whole.dk.values();
   std::fill(dk.begin() + ptrdiff_t{128} * 64, dk.end(), 0);
@@ -124,6 +125,7 @@ TEST_P(EveryIsa, WhatHiddenKeysHoldChangesNoBit) {
     Case c{.queries = queries, .keys = 50, .ranges_by_query = true};
     for (int i = 0; i < queries; i += 2) c.ranges.insert(c.ranges.end(), {0, 10, 30, 50});
     Attention clean(c);
+    c.poison = Poison::kHidden;
     Attention poisoned(c);
     poison_unused_rows(poisoned);
     clean.run_both();
@@ -173,16 +175,17 @@ TEST_P(EveryIsa, StridesChangeNoBit) {
         {.dtype = dtype, .batch = 2, .queries = 9, .keys = 70, .heads = 3, .qk_dim = 18});
     const Attention blank = compact;
     compact.run_both();
-    for (int storage = 1; storage < kStorages; ++storage) {
+    for (uint32_t seed = 0; seed < 8; ++seed) {
+      Dice dice(seed);
       Attention strided = blank;
       for (Array* array : {&strided.q, &strided.k, &strided.v, &strided.dout, &strided.out,
                            &strided.dq, &strided.dk, &strided.dv}) {
         const Values values = array->values();
-        *array = Array(dtype, array->shape(), static_cast<Storage>(storage));
+        *array = Array(dtype, array->shape(), draw_storage(dice));
         array->assign(values);
       }
       strided.run_both();
-      EXPECT_EQ(strided.results(), compact.results()) << "storage " << storage;
+      EXPECT_EQ(strided.results(), compact.results()) << "seed " << seed;
     }
   }
 }
@@ -302,5 +305,29 @@ TEST_P(EveryIsa, GradientsThatOverflowTheTypeAreInfinite) {
   EXPECT_EQ(attention.dv.values(), Values(64, -kInfinity));
 }
 
+// One NaN reaches exactly the results that the formula gives it to: a hidden pair's weight of zero
+// never meets it.
+TEST_P(EveryIsa, NaNSpreadsAlongVisiblePairsOnly) {
+  for (uint32_t seed = 0; seed < 48; ++seed) {
+    Dice dice(seed);
+    Attention attention({.dtype = kDtypes.at(seed % 3),
+                         .queries = dice.pick({2, 3, 70}),
+                         .keys = 70,
+                         .qk_dim = 5,
+                         .v_dim = 18,
+                         .left = {FULMEN_BOTTOM_RIGHT, dice.between(0, 20)},
+                         .right = kCausal,
+                         .seed = seed});
+    Array& input =
+        *std::array{&attention.q, &attention.k, &attention.v, &attention.dout}.at(seed % 4);
+    Values values = input.values();
+    const int last = static_cast<int>(values.size()) - 1;
+    values.at(last - dice.between(0, std::min(last, 100))) = kNaN;
+    input.assign(values);
+    attention.run_both();
+    ASSERT_TRUE(matches_reference(attention));
+  }
+}
+
 }  // namespace
-}  // namespace fulmen::cpu_test
+}  // namespace fulmen::conformance

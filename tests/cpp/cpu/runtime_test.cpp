@@ -6,9 +6,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include "reference.hpp"
+#include "cpu/support.hpp"
+#include "fulmen/fulmen.hpp"
 
-namespace fulmen::cpu_test {
+namespace fulmen::conformance {
 namespace {
 
 using Task = void (*)(void*, int32_t);
@@ -92,7 +93,7 @@ TEST(CpuWorkspace, GrowsAtMostLinearlyWithLength) {
         layout->shape[2] = layout->strides[1] = tokens;
         layout->strides[2] = 1;
       }
-      return workspace_bytes(p);
+      return Plan(p).workspace_bytes();
     };
     EXPECT_LE(bytes(160'000), 10 * bytes(16'000));
   }
@@ -130,4 +131,8 @@ TEST(CpuIsa, AnUnknownOrForeignSetIsRefusedByName) {
 }
 
 }  // namespace
-}  // namespace fulmen::cpu_test
+
+INSTANTIATE_TEST_SUITE_P(Cpu, EveryIsa, testing::ValuesIn(instruction_sets()),
+                         [](const auto& test) { return test.param; });
+
+}  // namespace fulmen::conformance

@@ -2,16 +2,17 @@
 #include <chrono>
 #include <iostream>
 #include <map>
-#include <sstream>
 #include <stdexcept>
 
-#include "cpu/reference.hpp"
-#include "tests/gpu.hpp"
+#include "conformance/gpu.hpp"
+#include "conformance/options.hpp"
+#include "conformance/reference.hpp"
 
 namespace {
 
-using fulmen::cpu_test::Attention;
-using fulmen::cpu_test::Case;
+using fulmen::conformance::Attention;
+using fulmen::conformance::Case;
+using fulmen::conformance::Options;
 
 constexpr const char* kUsage = R"(usage: attend [NAME=VALUE...]
   device=0 dtype=bf16|fp16|fp32 batch=1 queries=200 keys=300 heads=1 kv_heads=1 qk_dim=64 v_dim=64
@@ -21,53 +22,6 @@ constexpr const char* kUsage = R"(usage: attend [NAME=VALUE...]
   ranges=BEGIN,END,...  one range of keys for all queries, or one for each
   mixed_storage=0|1 has_dlse=0|1 from_lse=0|1
 )";
-
-class Options {
- public:
-  Options(int count, char** words) {
-    for (const std::string word : std::vector(words + 1, words + count)) {
-      const size_t sign = word.find('=');
-      if (sign == std::string::npos) throw std::invalid_argument(word + " is not NAME=VALUE");
-      unread_[word.substr(0, sign)] = word.substr(sign + 1);
-    }
-  }
-
-  template <class T>
-  std::vector<T> list(const std::string& name) {
-    const auto option = unread_.extract(name);
-    std::vector<T> values;
-    std::istringstream items(option.empty() ? "" : option.mapped() + ",");
-    for (std::string item; std::getline(items, item, ',');) {
-      std::istringstream text(item);
-      if (T value{}; text >> value && text.peek() == EOF) {
-        values.push_back(value);
-      } else {
-        throw std::invalid_argument(name + " cannot be '" + option.mapped() + "'");
-      }
-    }
-    return values;
-  }
-
-  template <class T>
-  std::optional<T> one(const std::string& name) {
-    const std::vector<T> values = list<T>(name);
-    if (values.size() > 1) throw std::invalid_argument(name + " takes one value");
-    return values.empty() ? std::nullopt : std::optional<T>(values[0]);
-  }
-
-  int count(const std::string& name, int otherwise) {
-    const int value = one<int>(name).value_or(otherwise);
-    if (value < 0) throw std::invalid_argument(name + " cannot be negative");
-    return value;
-  }
-
-  void finish() const {
-    if (!unread_.empty()) throw std::invalid_argument("unknown option " + unread_.begin()->first);
-  }
-
- private:
-  std::map<std::string, std::string> unread_;
-};
 
 Case read_case(Options& options) {
   const std::map<std::string, fulmen_dtype> dtypes{
@@ -114,13 +68,13 @@ int main(int count, char** words) try {
   options.finish();
   for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
     const auto start = std::chrono::steady_clock::now();
-    const std::string kernel = fulmen::gpu_test::run(attention, pass, device);
+    const std::string kernel = run_on_gpu(attention, pass, device);
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     std::cout << kernel << ": " << time.count() << " s" << std::endl;
   }
-  const testing::AssertionResult result = fulmen::cpu_test::matches_reference(attention);
-  std::cout << (result ? "matches the reference" : result.message()) << "\n";
-  return result ? 0 : 1;
+  const std::string breach = compare_with_reference(attention);
+  std::cout << (breach.empty() ? "matches the reference" : breach) << "\n";
+  return breach.empty() ? 0 : 1;
 } catch (const std::invalid_argument& error) {
   std::cerr << error.what() << "\n" << kUsage;
   return 2;

@@ -3,11 +3,11 @@
 #include <fstream>
 #include <iostream>
 
-#include "cpu/reference.hpp"
+#include "conformance/gpu.hpp"
+#include "conformance/reference.hpp"
 #include "gpu/cache.hpp"
 #include "gpu/sources.hpp"
 #include "gpu/support.hpp"
-#include "tests/gpu.hpp"
 #include "tests/probe.hpp"
 
 namespace fulmen::gpu_test {
@@ -15,24 +15,24 @@ namespace {
 
 // Causal, with more work items than multiprocessors, and more key blocks than stages.
 [[noreturn]] void attend_and_exit() {
-  testing::AssertionResult result = testing::AssertionFailure();
+  std::string fault;
   try {
-    cpu_test::Attention attention({.dtype = FULMEN_FLOAT16,
-                                   .queries = 390,
-                                   .keys = 520,
-                                   .heads = 2,
-                                   .qk_dim = 128,
-                                   .v_dim = 128,
-                                   .right = cpu_test::kCausal});
-    run(attention, FULMEN_FORWARD);
-    run(attention, FULMEN_BACKWARD);
-    result = matches_reference(attention);
+    conformance::Attention attention({.dtype = FULMEN_FLOAT16,
+                                      .queries = 390,
+                                      .keys = 520,
+                                      .heads = 2,
+                                      .qk_dim = 128,
+                                      .v_dim = 128,
+                                      .right = conformance::kCausal});
+    run_on_gpu(attention, FULMEN_FORWARD);
+    run_on_gpu(attention, FULMEN_BACKWARD);
+    fault = compare_with_reference(attention);
   } catch (const std::runtime_error& error) {
-    result << error.what();
+    fault = error.what();
   }
-  std::cerr << result.message();
-  std::cout << result.message() << std::endl;
-  std::_Exit(result ? 0 : 1);
+  std::cerr << fault;
+  std::cout << fault << std::endl;
+  std::_Exit(fault.empty() ? 0 : 1);
 }
 
 // A process loads each program once, so each fault gets a process of its own.

@@ -1,7 +1,6 @@
 #include "tests/probe.hpp"
 
 #include "problem/error.hpp"
-#include "tests/gpu.hpp"
 
 namespace fulmen::gpu_test {
 namespace {
@@ -45,7 +44,7 @@ Words Probe::run(Words data) const {
   const gpu::DeviceScope scope(0);
   const gpu::Kernel kernel = gpu::load_kernel(scope, {"probe", source_of(*this), "sm_90a"}, "probe",
                                               threads, 4 * kSharedWords + 1024);
-  const Mirror mirror(data.data(), data.size() * sizeof(uint32_t));
+  const conformance::Mirror mirror(data.data(), data.size() * sizeof(uint32_t));
   Parameters parameters{.data = mirror.data()};
   if (std::optional<gpu::TensorMapShape> shape = map) {
     shape->data = mirror.data();

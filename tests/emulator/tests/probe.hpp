@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "conformance/gpu.hpp"
 #include "gpu/device.hpp"
 
 namespace fulmen::gpu_test {
@@ -49,7 +50,7 @@ inline uint32_t bits_of(float x) { return std::bit_cast<uint32_t>(x); }
 class EmulatorOnly : public testing::Test {
  protected:
   void SetUp() override {
-    if (!gpu::device_properties(0).name.starts_with("Emulator")) GTEST_SKIP();
+    if (!conformance::is_emulated(0)) GTEST_SKIP();
   }
 };
 

@@ -1,11 +1,13 @@
-#include "reference.hpp"
+#include "conformance/reference.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <type_traits>
 
-namespace fulmen::cpu_test {
+#include "problem/error.hpp"
+
+namespace fulmen::conformance {
 namespace {
 
 struct Sequence {
@@ -76,9 +78,11 @@ struct Sums {
   explicit Sums(size_t count, Real start = 0) : value(count, start), size(count) {}
 
   void add(size_t row, int dim, Real weight, Real weight_size, const Real* x) {
+    Real* values = &value[row * dim];
+    Real* sizes = &size[row * dim];
     for (int d = 0; d < dim; ++d) {
-      value[row * dim + d] += weight * x[d];
-      size[row * dim + d] += weight_size * std::abs(x[d]);
+      values[d] += weight * x[d];
+      sizes[d] += weight_size * std::abs(x[d]);
     }
   }
 
@@ -115,7 +119,9 @@ class Formula {
         dk(k_.size()),
         dv(v_.size()) {
     for_each_row(c_, [&](const Row& row) {
-      if (!row.keys.empty()) backward(row, forward(row));
+      if (row.keys.empty()) return;
+      const Vector p = forward(row);
+      if (c_.has_backward()) backward(row, p);
     });
     for (Sums<Real>* result : {&out, &dq, &dk, &dv}) {
       for (Real& x : result->value) x = narrow(x);
@@ -132,9 +138,28 @@ class Formula {
     return std::inner_product(a, a + dim, b, Real{0});
   }
 
-  // The size of a dot product's terms. In a 16-bit type only its factors are rounded, each on its
-  // own, so the tighter root of the sum of squares serves.
-  Real spread(const Real* a, const Real* b, int dim) const {
+  // The dot product of `a` with each of the rows. Several run at once, to hide the adder's latency.
+  static Vector dots(const Real* a, const Vector& matrix, const std::vector<size_t>& rows,
+                     int dim) {
+    constexpr size_t kAtOnce = 4;
+    Vector all(rows.size() + kAtOnce);
+    for (size_t first = 0; first < rows.size(); first += kAtOnce) {
+      std::array<const Real*, kAtOnce> b{};
+      std::array<Real, kAtOnce> sums{};
+      for (size_t i = 0; i < kAtOnce; ++i)
+        b[i] = &matrix[rows[std::min(first + i, rows.size() - 1)] * dim];
+      for (int d = 0; d < dim; ++d) {
+        for (size_t i = 0; i < kAtOnce; ++i) sums[i] += a[d] * b[i][d];
+      }
+      std::ranges::copy(sums, &all[first]);
+    }
+    all.resize(rows.size());
+    return all;
+  }
+
+  // The size of a dot product's terms, for a result of this type. In a 16-bit type only its factors
+  // are rounded, each on its own, so the tighter root of the sum of squares serves.
+  static Real spread(const Real* a, const Real* b, int dim, fulmen_dtype result) {
     double sizes = 0;
     double squares = 0;
     for (int d = 0; d < dim; ++d) {
@@ -142,7 +167,7 @@ class Formula {
       sizes += std::abs(term);
       squares += term * term;
     }
-    return static_cast<Real>(c_.dtype == FULMEN_FLOAT32 ? sizes : std::sqrt(squares));
+    return static_cast<Real>(result == FULMEN_FLOAT32 ? sizes : std::sqrt(squares));
   }
 
   // Scores that overflow the input type stay in fp32, or the plain version would excuse anything.
@@ -154,14 +179,15 @@ class Formula {
 
   Vector forward(const Row& row) {
     const Real* q = &q_[row.query * c_.qk_dim];
-    Vector p;
+    Vector p = dots(q, k_, row.keys, c_.qk_dim);
     Real max = -kInfinity;
     Real size = 0;
-    for (const size_t key : row.keys) {
-      const Real s = scale_ * dot(q, &k_[key * c_.qk_dim], c_.qk_dim);
-      p.push_back(s);
+    for (size_t j = 0; j < p.size(); ++j) {
+      const size_t key = row.keys[j];
+      const Real s = p[j] *= scale_;
       if (s > max) {
-        size = std::abs(s) + std::abs(scale_) * spread(q, &k_[key * c_.qk_dim], c_.qk_dim);
+        size = std::abs(s) +
+               std::abs(scale_) * spread(q, &k_[key * c_.qk_dim], c_.qk_dim, FULMEN_FLOAT32);
       }
       if (s > max || std::isnan(s)) max = s;
     }
@@ -169,12 +195,18 @@ class Formula {
     for (const Real s : p) sum += std::exp(s - max);
     row_max.value[row.statistic] = max;
     row_max.size[row.statistic] = size;
-    row_sum.value[row.statistic] = row_sum.size[row.statistic] = sum;
+    row_sum.value[row.statistic] = sum;
+    // An fp32 rounding of a score, as in a fused s * scale - max, is the same relative error in its
+    // weight. Exact scores may be of any size, so there it counts for no more than a rounding of
+    // the weight to the input type.
+    const auto most = static_cast<Real>(unit_roundoff(c_.dtype) / unit_roundoff(FULMEN_FLOAT32));
+    row_sum.size[row.statistic] = sum * (c_.score_shift ? std::min(1 + size, most) : 1 + size);
     lse.value[row.statistic] = max + std::log(sum);
     lse.size[row.statistic] = size + std::log(sum);
 
     sum = 0;
-    for (Real& s : p) sum += s = std::exp(narrow(s) - narrow(max));
+    // Rounding shifted scores to 16 bits would excuse anything too.
+    for (Real& s : p) sum += s = std::exp(c_.score_shift ? s - max : narrow(s) - narrow(max));
     for (size_t j = 0; j < p.size(); ++j) {
       p[j] = narrow(p[j] / sum);
       out.add(row.query, c_.v_dim, p[j], p[j], &v_[row.keys[j] * c_.v_dim]);
@@ -185,12 +217,11 @@ class Formula {
   void backward(const Row& row, const Vector& p) {
     const Real* dout = &dout_[row.query * c_.v_dim];
     const Real dlse = c_.has_dlse ? dlse_[row.statistic] : 0;
-    Vector dp;
-    for (const size_t key : row.keys)
-      dp.push_back(narrow(dot(dout, &v_[key * c_.v_dim], c_.v_dim)));
+    Vector dp = dots(dout, v_, row.keys, c_.v_dim);
+    for (Real& x : dp) x = narrow(x);
     const Real mean = dot(p.data(), dp.data(), static_cast<int>(p.size()));
-    const Real shared_size =
-        std::abs(dlse) + std::abs(mean) + spread(dout, &out.value[row.query * c_.v_dim], c_.v_dim);
+    const Real shared_size = std::abs(dlse) + std::abs(mean) +
+                             spread(dout, &out.value[row.query * c_.v_dim], c_.v_dim, c_.dtype);
     for (size_t j = 0; j < p.size(); ++j) {
       const size_t key = row.keys[j];
       const Real ds = scale_ * narrow(p[j] * (dp[j] - mean + dlse));
@@ -202,8 +233,8 @@ class Formula {
   }
 };
 
-testing::AssertionResult compare(const char* name, const Array& array, const Sums<double>& exact,
-                                 const Sums<float>& plain) {
+std::string compare(const char* name, const Array& array, const Sums<double>& exact,
+                    const Sums<float>& plain) {
   constexpr double kRoundings = 3;
   const auto dtype = static_cast<fulmen_dtype>(array.layout().dtype);
   const Values got = array.values();
@@ -215,8 +246,7 @@ testing::AssertionResult compare(const char* name, const Array& array, const Sum
     const bool must_be_exact = !std::isfinite(want) || exact.size[i] == 0;
     if (must_be_exact || !std::isfinite(got[i])) {
       if (got[i] == want || (std::isnan(got[i]) && std::isnan(want))) continue;
-      return testing::AssertionFailure()
-             << name << "[" << i << "] is " << got[i] << ", not " << want;
+      return concat(name, "[", i, "] is ", got[i], ", not ", want);
     }
     error = std::max(error, std::abs(got[i] - want));
     plain_error = std::max(plain_error, std::abs(plain.value[i] - want));
@@ -224,13 +254,19 @@ testing::AssertionResult compare(const char* name, const Array& array, const Sum
   }
   const double floor = kRoundings * unit_roundoff(dtype) * size + smallest(dtype);
   if (error > 2 * plain_error + floor) {
-    return testing::AssertionFailure() << name << " is off by " << error << ", plain attention by "
-                                       << plain_error << ", and the floor is " << floor;
+    return concat(name, " is off by ", error, ", plain attention by ", plain_error,
+                  ", and the floor is ", floor);
   }
-  if (!array.padding_is_untouched()) {
-    return testing::AssertionFailure() << "the padding of " << name << " was written";
+  return array.padding_is_untouched() ? "" : concat("the padding of ", name, " was written");
+}
+
+// Marks the rows of one packed tensor's sequences.
+void mark_sequences(const std::vector<int32_t>& offsets, const std::vector<int32_t>& lengths,
+                    const std::function<void(size_t token)>& mark) {
+  for (size_t n = 0; n + 1 < offsets.size(); ++n) {
+    const int32_t end = lengths.empty() ? offsets[n + 1] : offsets[n] + lengths[n];
+    for (int32_t token = offsets[n]; token < end; ++token) mark(token);
   }
-  return testing::AssertionSuccess();
 }
 
 void poison_rows(Array& array, const std::vector<bool>& used) {
@@ -245,14 +281,27 @@ void poison_rows(Array& array, const std::vector<bool>& used) {
 
 void poison_unused_rows(Attention& attention) {
   const Case& c = attention.c;
+  if (c.poison == Poison::kNone || (c.poison == Poison::kOutsideSequences && c.q_offsets.empty()))
+    return;
   const size_t batch = c.batch;
   std::vector<bool> queries(batch * c.queries * c.heads);
   std::vector<bool> statistics(queries.size());
   std::vector<bool> keys(batch * c.keys * c.kv_heads);
-  for_each_row(c, [&](const Row& row) {
-    queries[row.query] = statistics[row.statistic] = !row.keys.empty();
-    for (const size_t key : row.keys) keys[key] = true;
-  });
+  if (c.poison == Poison::kHidden) {
+    for_each_row(c, [&](const Row& row) {
+      queries[row.query] = statistics[row.statistic] = !row.keys.empty();
+      for (const size_t key : row.keys) keys[key] = true;
+    });
+  } else {
+    mark_sequences(c.q_offsets, c.q_lengths, [&](size_t token) {
+      for (size_t head = 0; head < static_cast<size_t>(c.heads); ++head) {
+        queries[token * c.heads + head] = statistics[head * c.queries + token] = true;
+      }
+    });
+    mark_sequences(c.k_offsets, c.k_lengths, [&](size_t token) {
+      for (int head = 0; head < c.kv_heads; ++head) keys[token * c.kv_heads + head] = true;
+    });
+  }
   poison_rows(attention.q, queries);
   poison_rows(attention.dout, queries);
   poison_rows(attention.dlse, statistics);
@@ -260,21 +309,20 @@ void poison_unused_rows(Attention& attention) {
   poison_rows(attention.v, keys);
 }
 
-testing::AssertionResult matches_reference(const Attention& a) {
+std::string compare_with_reference(const Attention& a) {
   const Formula<double> exact(a);
   const Formula<float> plain(a);
-  for (testing::AssertionResult result : {
-           compare("out", a.out, exact.out, plain.out),
-           compare("lse", a.lse, exact.lse, plain.lse),
-           compare("row_max", a.row_max, exact.row_max, plain.row_max),
-           compare("row_sum", a.row_sum, exact.row_sum, plain.row_sum),
-           compare("dq", a.dq, exact.dq, plain.dq),
-           compare("dk", a.dk, exact.dk, plain.dk),
-           compare("dv", a.dv, exact.dv, plain.dv),
-       }) {
-    if (!result) return result << " (" << testing::PrintToString(a.c) << ")";
-  }
-  return testing::AssertionSuccess();
+  std::string breach = compare("out", a.out, exact.out, plain.out);
+  const auto next = [&](bool is_written, const auto&... arguments) {
+    if (breach.empty() && is_written) breach = compare(arguments...);
+  };
+  next(a.c.has_lse(FULMEN_FORWARD), "lse", a.lse, exact.lse, plain.lse);
+  next(a.c.has_max_and_sum(FULMEN_FORWARD), "row_max", a.row_max, exact.row_max, plain.row_max);
+  next(a.c.has_max_and_sum(FULMEN_FORWARD), "row_sum", a.row_sum, exact.row_sum, plain.row_sum);
+  next(a.c.has_backward(), "dq", a.dq, exact.dq, plain.dq);
+  next(a.c.has_backward(), "dk", a.dk, exact.dk, plain.dk);
+  next(a.c.has_backward(), "dv", a.dv, exact.dv, plain.dv);
+  return breach;
 }
 
-}  // namespace fulmen::cpu_test
+}  // namespace fulmen::conformance

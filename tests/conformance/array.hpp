@@ -6,9 +6,10 @@
 #include <functional>
 #include <vector>
 
+#include "conformance/dice.hpp"
 #include "fulmen/fulmen.h"
 
-namespace fulmen::cpu_test {
+namespace fulmen::conformance {
 
 // The nearest value of the type, ties to even.
 double round_to(fulmen_dtype dtype, double x);
@@ -22,16 +23,26 @@ double smallest(fulmen_dtype dtype);
 // The value of 16 bits of fp16 or bf16.
 double decode(fulmen_dtype dtype, uint16_t bits);
 
-enum class Storage { kCompact, kHeadMajor, kDimMajor, kPadded, kEverySecond, kReversed };
-constexpr int kStorages = 6;
-
 using Index = std::array<int64_t, 4>;
 using Values = std::vector<double>;  // In the order of the indices, whatever the storage.
 
+// How the elements lie in memory. The default is compact.
+struct Storage {
+  std::array<int, 4> inner_first{3, 2, 1, 0};
+  Index padding{};  // Unused elements after each run along the axis.
+  std::array<bool, 4> reversed{};
+  int step = 1;    // Of the innermost axis.
+  int offset = 0;  // Of the lowest element from a 16-byte boundary.
+};
+
+// About half of these keep rows whole and aligned, so that a GPU reads them in place.
+Storage draw_storage(Dice& dice);
+
 class Array {
  public:
+  // An absent tensor.
   Array() = default;
-  Array(fulmen_dtype dtype, Index shape, Storage storage = Storage::kCompact);
+  Array(fulmen_dtype dtype, Index shape, const Storage& storage = {});
 
   void fill(const std::function<double(Index)>& value);
   void assign(const Values& values);
@@ -42,14 +53,21 @@ class Array {
   // Whether the memory between the elements is as it began.
   bool padding_is_untouched() const;
 
+  // Compares all of the memory, bit for bit.
+  bool operator==(const Array&) const = default;
+
   const Index& shape() const { return shape_; }
   fulmen_layout layout(int rank = 4) const;
   void* data() { return bytes_.data() + origin_ * element_bytes(); }
   float* floats() { return static_cast<float*>(data()); }
+  int32_t* integers() { return static_cast<int32_t*>(data()); }
 
  private:
-  int64_t element_bytes() const { return dtype_ == FULMEN_FLOAT32 ? 4 : 2; }
-  void for_each(const std::function<void(Index, int64_t byte)>& visit) const;
+  int64_t element_bytes() const {
+    return dtype_ == FULMEN_FLOAT16 || dtype_ == FULMEN_BFLOAT16 ? 2 : 4;
+  }
+  template <class Visit>
+  void for_each(const Visit& visit) const;
 
   fulmen_dtype dtype_ = FULMEN_ABSENT;
   Index shape_{};
@@ -58,4 +76,4 @@ class Array {
   std::vector<uint8_t> bytes_;
 };
 
-}  // namespace fulmen::cpu_test
+}  // namespace fulmen::conformance

@@ -1,0 +1,254 @@
+#include "conformance/generator.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+namespace fulmen::conformance {
+namespace {
+
+// Head dims up to `qk` and `v`, too wide for the class before.
+struct Kind {
+  bool is_fp32;
+  int qk;
+  int v;
+  int narrower;  // The widest QK dim of the class before.
+};
+
+// The Hopper kernels take the first four, and the portable ones the first eight. The rest leave the
+// CPU's budget to long sequences.
+constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
+                                             {false, 128, 128, 64},
+                                             {false, 192, 128, 128},
+                                             {false, 256, 256, 192},
+                                             {true, 64, 64, 0},
+                                             {false, 1024, 1024, 256},
+                                             {true, 1024, 1024, 128},
+                                             {true, 128, 128, 64},
+                                             {true, 20, 20, 0},
+                                             {false, 20, 20, 0},
+                                             {true, 6, 6, 0}});
+
+std::span<const Kind> kinds_of(Backend backend) {
+  if (backend == Backend::kCpu) return kKinds;
+  return std::span(kKinds).first(backend == Backend::kHopper ? 4 : 8);
+}
+
+enum Feature { kHalf = 1, kPacked = 2, kRanges = 4, kDeterministic = 8, kNoPositiveScale = 16 };
+constexpr int kFeatureSets = 32;
+
+// Each kind walks through all sets of features, from a start of its own.
+constexpr std::array kFirstFeatures{kRanges | kDeterministic, kHalf | kPacked,
+                                    kPacked | kDeterministic | kNoPositiveScale, kHalf | kRanges};
+
+void draw_dims(Dice& dice, const Kind& kind, Case& c) {
+  const auto dim = [&](int above, int most) {
+    const int any = dice.between(above + 1, most);
+    return dice.pick({most, most, any, std::min((any + 7) / 8 * 8, most)});
+  };
+  c.qk_dim = dim(kind.narrower, kind.qk);
+  c.v_dim = dice.one_in(2) ? std::min(c.qk_dim, kind.v) : dim(0, kind.v);
+  if (kind.qk == kind.v && dice.one_in(2)) std::swap(c.qk_dim, c.v_dim);
+}
+
+// Often on or beside the edge of a tile.
+int draw_length(Dice& dice, int least, int most) {
+  const int any = dice.between(least, most);
+  const int tile = dice.pick({16, 64, 64, 128});
+  if (any < tile || dice.one_in(2)) return dice.one_in(25) ? least : any;
+  return std::clamp(any / tile * tile + dice.between(-1, 1), least, most);
+}
+
+struct Span {
+  int least;
+  int most;
+};
+
+struct Shape {
+  int weight;
+  Span batch, queries, keys, kv_heads, group;
+};
+
+// clang-format off
+constexpr auto kShapes = std::to_array<Shape>({
+    //   batch     queries       keys        KV heads   group
+    {1, {0, 2},   {0, 2},      {0, 2},       {1, 2},    {0, 2}},      // Empty tensors.
+    {4, {1, 3},   {1, 40},     {1, 70},      {1, 3},    {1, 3}},      // Less than a tile.
+    {8, {1, 2},   {60, 400},   {60, 400},    {1, 2},    {1, 3}},      // Several tiles.
+    {3, {1, 1},   {300, 1100}, {300, 1100},  {1, 2},    {1, 2}},      // Pipelines that wrap round.
+    {3, {1, 2},   {1, 5},      {600, 2200},  {1, 2},    {1, 7}},      // Decoding, on split keys.
+    {2, {1, 2},   {500, 1500}, {1, 70},      {1, 2},    {1, 2}},      // Few keys.
+    {2, {1, 1},   {2, 4},      {20, 90},     {1, 1},    {257, 300}},  // Groups larger than a tile.
+    // More tiles than a GPU has SMs, and as many as make the CPU choose its largest.
+    {2, {1, 5},   {1, 40},     {1, 150},     {30, 150}, {1, 2}},
+    {2, {1, 1},   {130, 300},  {2, 9},       {64, 64},  {2, 2}},
+    {2, {1, 1},   {2, 9},      {257, 600},   {32, 64},  {1, 1}},
+    {2, {1, 2},   {129, 260},  {129, 260},   {34, 70},  {1, 1}},
+});
+// clang-format on
+
+bool is_affordable(const Case& c, Sizes sizes) {
+  const double heads = 1.0 * c.batch * c.heads;
+  const double dims = c.qk_dim + c.v_dim;
+  if (sizes == Sizes::kEmulator) {
+    const double tiles = heads * std::ceil(c.queries / 128.0) * std::ceil(c.keys / 128.0);
+    // Wide heads are computed in slices, each of which repeats the scores. fp32 has no tensor
+    // cores.
+    const double slices = std::ceil(dims / 512) * (c.dtype == FULMEN_FLOAT32 ? 3 : 1);
+    return tiles <= 1 || tiles * std::max(dims, 256.0) * slices <= 5000;
+  }
+  // Roughly the nanoseconds that the tensors and the reference take.
+  const double rows = heads * c.queries + 1.0 * c.batch * c.kv_heads * c.keys;
+  const double cost = heads * c.queries * c.keys * (dims + 40) + 50 * rows * dims;
+  return cost <= (sizes == Sizes::kCpu ? 3e7 : 4e8);
+}
+
+const Shape& draw_shape(Dice& dice) {
+  for (;;) {
+    const Shape& shape = kShapes.at(dice.bits() % kShapes.size());
+    if (dice.between(1, 8) <= shape.weight) return shape;
+  }
+}
+
+void draw_sizes(Dice& dice, const Kind& kind, bool packed, Sizes sizes, Case& c) {
+  for (;;) {
+    const Shape& shape = draw_shape(dice);
+    for (int attempt = 0; attempt < 20; ++attempt) {
+      draw_dims(dice, kind, c);
+      c.batch = packed ? 1 : dice.between(shape.batch.least, shape.batch.most);
+      c.queries = draw_length(dice, shape.queries.least, shape.queries.most);
+      c.keys = draw_length(dice, shape.keys.least, shape.keys.most);
+      if (shape.keys.least == shape.queries.least && dice.one_in(3)) c.keys = c.queries;
+      c.kv_heads = dice.between(shape.kv_heads.least, shape.kv_heads.most);
+      c.heads = c.kv_heads * dice.between(shape.group.least, shape.group.most);
+      if (is_affordable(c, sizes)) return;
+    }
+  }
+}
+
+// Sequences may be empty, and may leave gaps before, between and after them.
+void draw_packing(Dice& dice, int sequences, int tokens, std::vector<int32_t>& offsets,
+                  std::vector<int32_t>& lengths) {
+  for (int n = 0; n <= sequences; ++n) {
+    offsets.push_back(n > 0 && dice.one_in(8) ? offsets.back() : draw_length(dice, 0, tokens));
+  }
+  std::ranges::sort(offsets);
+  offsets.front() = dice.one_in(3) ? offsets.front() / 2 : 0;
+  offsets.back() = dice.one_in(3) ? (offsets.back() + tokens) / 2 : tokens;
+  if (dice.one_in(2)) return;
+  for (int n = 0; n < sequences; ++n) {
+    const int room = offsets[n + 1] - offsets[n];
+    lengths.push_back(room - dice.between(0, dice.one_in(4) ? room : std::min(room / 2, 9)));
+  }
+}
+
+void draw_sequences(Dice& dice, Sizes sizes, Case& c) {
+  const int many = sizes == Sizes::kEmulator ? 6 : 40;
+  const int sequences = dice.one_in(40) ? 0 : dice.between(1, dice.one_in(6) ? many : 4);
+  draw_packing(dice, sequences, c.queries, c.q_offsets, c.q_lengths);
+  if (c.keys == c.queries && dice.one_in(2)) {
+    c.k_offsets = c.q_offsets;
+    c.k_lengths = c.q_lengths;
+  } else {
+    draw_packing(dice, sequences, c.keys, c.k_offsets, c.k_lengths);
+  }
+}
+
+// `keys` is the length of a typical sequence, here and in draw_band.
+void draw_ranges(Dice& dice, int keys, Case& c) {
+  using Limits = std::numeric_limits<int32_t>;
+  c.ranges_by_batch = dice.one_in(2);
+  c.ranges_by_query = !dice.one_in(3);
+  const int count = (c.ranges_by_batch ? c.batch : 1) * (c.ranges_by_query ? c.queries : 1);
+  // Short ranges leave holes: keys that no query sees between keys that some do. Long runs of one
+  // range, as documents give, leave whole tiles hidden or whole tiles visible.
+  const int run = c.ranges_by_query ? dice.pick({1, 1, 40, 200}) : 1;
+  const int longest = c.ranges_by_query && run == 1 && dice.one_in(2) ? 6 : 2 * keys + 9;
+  std::array<int32_t, 2> range{};
+  for (int i = 0; i < count; ++i) {
+    if (i == 0 || dice.one_in(run)) {
+      const int begin = dice.between(-3, dice.one_in(3) ? 0 : keys * 2 / 3);
+      range = {dice.one_in(40) ? Limits::min() : begin,
+               dice.one_in(40) ? Limits::max() : begin + dice.between(-1, longest)};
+    }
+    c.ranges.insert(c.ranges.end(), range.begin(), range.end());
+  }
+}
+
+void draw_band(Dice& dice, int keys, Case& c) {
+  const auto bound = [&](int distance) {
+    constexpr int64_t kFar = int64_t{1} << 40;
+    return fulmen_bound{dice.pick({FULMEN_BOTTOM_RIGHT, FULMEN_TOP_LEFT}),
+                        dice.one_in(30) ? dice.pick({kFar, kFar, -kFar}) : distance};
+  };
+  if (dice.one_in(2)) c.right = bound(dice.one_in(2) ? 0 : dice.between(-keys / 4 - 2, keys / 2));
+  if (dice.one_in(3)) c.left = bound(dice.between(-keys / 8 - 2, keys));
+  // Bounds with different anchors often hide everything.
+  if (c.left.anchor != FULMEN_UNBOUNDED && c.right.anchor != FULMEN_UNBOUNDED && !dice.one_in(4)) {
+    c.left.anchor = c.right.anchor;
+  }
+}
+
+void draw_scores(Dice& dice, bool is_positive, Case& c) {
+  const float sign = is_positive ? 1 : -1;
+  const float usual = 1 / std::sqrt(static_cast<float>(c.qk_dim));
+  if (dice.one_in(6)) {
+    // Either large scores that lie close together, or scores so far apart that only ties share
+    // weight. fp16 has no room for the gradients of a huge scale. lse alone would lose the sum.
+    const bool is_steep = dice.one_in(3);
+    const int exponent =
+        is_steep ? dice.between(1, c.dtype == FULMEN_FLOAT16 ? 3 : 70) : std::ilogb(usual);
+    c.scale = std::ldexp(sign, exponent);
+    c.score_shift = is_steep ? 0 : dice.pick({1 << 9, -(1 << 12), 1 << 15, -(1 << 17)});
+    return;
+  }
+  c.from_lse = dice.one_in(3);
+  if (!is_positive && dice.one_in(4)) {
+    c.scale = 0;
+  } else if (!is_positive || dice.one_in(3)) {
+    c.scale = sign * usual * dice.pick({0.01F, 0.4F, 1.0F, 2.5F});
+  }
+}
+
+}  // namespace
+
+int count_variants(Backend backend) {
+  return static_cast<int>(kinds_of(backend).size()) * kFeatureSets;
+}
+
+Case draw_case(Backend backend, Sizes sizes, int variant, uint32_t seed) {
+  const std::span<const Kind> kinds = kinds_of(backend);
+  const size_t place = variant % kinds.size();
+  const Kind& kind = kinds[place];
+  Dice dice(seed);
+  // Only the Hopper kernels are compiled for each feature. The others can meet all in one variant.
+  const size_t features = backend == Backend::kHopper
+                              ? kFirstFeatures.at(place) ^ (variant / kinds.size())
+                              : (dice.bits() & ~kHalf) | ((variant / kinds.size() + place) & kHalf);
+  const auto has = [&](Feature feature) { return (features & feature) != 0; };
+
+  Case c{.dtype = kind.is_fp32 ? FULMEN_FLOAT32
+                  : has(kHalf) ? FULMEN_FLOAT16
+                               : FULMEN_BFLOAT16,
+         .deterministic = has(kDeterministic),
+         .seed = dice.bits()};
+  draw_sizes(dice, kind, has(kPacked), sizes, c);
+  if (has(kPacked)) draw_sequences(dice, sizes, c);
+  const int keys = c.keys / std::max(static_cast<int>(c.k_offsets.size()) - 1, 1);
+  if (has(kRanges)) draw_ranges(dice, keys, c);
+  draw_band(dice, keys, c);
+  draw_scores(dice, !has(kNoPositiveScale), c);
+  c.has_dlse = dice.one_in(2);
+  c.saved = dice.one_in(12) ? Saved::kNone : dice.pick({Saved::kAll, Saved::kWhatBackwardReads});
+  c.mixed_storage = dice.one_in(2);
+  c.broadcast = dice.one_in(6);
+  // Rows that share their memory cannot be poisoned one by one.
+  if (!c.broadcast) {
+    const bool hides = backend == Backend::kCpu && dice.one_in(2);
+    c.poison = hides ? Poison::kHidden : Poison::kOutsideSequences;
+  }
+  if (backend == Backend::kCpu) c.threads = dice.between(0, 3);
+  return c;
+}
+
+}  // namespace fulmen::conformance

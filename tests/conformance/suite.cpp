@@ -1,0 +1,241 @@
+#include "conformance/suite.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+
+#include "conformance/gpu.hpp"
+#include "conformance/reference.hpp"
+#include "fulmen/fulmen.hpp"
+#include "gpu/driver.hpp"
+#include "problem/error.hpp"
+
+namespace fulmen::conformance {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kFailuresShown = 20;
+
+void require(bool holds, const std::string& otherwise) {
+  if (!holds) throw std::runtime_error(otherwise);
+}
+
+std::vector<Array> inputs_of(const Attention& a, fulmen_pass pass) {
+  std::vector inputs{a.q,         a.k,         a.v,         a.q_offsets,
+                     a.k_offsets, a.q_lengths, a.k_lengths, a.key_ranges};
+  if (pass == FULMEN_BACKWARD) {
+    inputs.insert(inputs.end(), {a.out, a.lse, a.row_max, a.row_sum, a.dout, a.dlse});
+  }
+  return inputs;
+}
+
+std::vector<Array> outputs_of(const Attention& a) {
+  return {a.out, a.lse, a.row_max, a.row_sum, a.dq, a.dk, a.dv};
+}
+
+class Runner {
+ public:
+  explicit Runner(const Suite& suite) : suite_(suite) {}
+
+  bool run() {
+    {
+      std::vector<std::jthread> workers(suite_.jobs);
+      for (std::jthread& worker : workers) worker = std::jthread([this] { work(); });
+      while (working_ > 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        exit_if_hung();
+      }
+    }
+    summarise();
+    return passed_ == suite_.problems;
+  }
+
+ private:
+  struct Step {
+    std::string name;
+    Clock::time_point start;
+  };
+
+  bool is_gpu() const { return suite_.backend != Backend::kCpu; }
+
+  int variant_of(int number) const { return suite_.variants[number % suite_.variants.size()]; }
+
+  Case case_of(int number) const {
+    return draw_case(suite_.backend, suite_.sizes, variant_of(number), number);
+  }
+
+  void work() {
+    for (int i = next_++; i < suite_.problems && !is_device_lost_; i = next_++) {
+      const int number = suite_.first + i;
+      std::string fault;
+      try {
+        check(number);
+      } catch (const std::exception& error) {
+        fault = error.what();
+      }
+      const std::lock_guard lock(mutex_);
+      if (fault.empty()) {
+        ++passed_;
+        if (suite_.verbose) std::cout << number << " passed: " << case_of(number) << std::endl;
+      } else if (is_device_lost_ && !steps_[number].name.starts_with("running")) {
+        // Another problem's fault ended this one.
+      } else if (++failed_ <= kFailuresShown || suite_.verbose || is_device_lost_) {
+        report(number, fault);
+      }
+      steps_.erase(number);
+    }
+    --working_;
+  }
+
+  void begin(int number, const std::string& step) {
+    const std::lock_guard lock(mutex_);
+    steps_[number] = {step, Clock::now()};
+  }
+
+  // Throws at the first fault.
+  void check(int number) {
+    begin(number, "drawing");
+    Attention attention(case_of(number));
+    poison_unused_rows(attention);
+    if (attention.c.deterministic && suite_.backend == Backend::kPortable) {
+      expect_backward_refused(attention);
+      attention.c.deterministic = false;
+    }
+    std::optional<Attention> twin;
+    if (attention.c.deterministic) twin = attention;
+
+    const std::vector<std::string> kernels = run_passes(number, attention);
+    if (twin) {
+      run_passes(number, *twin);
+      require(outputs_of(*twin) == outputs_of(attention), "a deterministic run did not repeat");
+    }
+    begin(number, "the reference");
+    const std::string breach = compare_with_reference(attention);
+    require(breach.empty(), breach);
+
+    const std::lock_guard lock(mutex_);
+    for (const std::string& kernel : kernels) ++kernels_[kernel];
+  }
+
+  void expect_backward_refused(const Attention& attention) const {
+    if (!attention.c.has_backward()) return;
+    const fulmen_problem problem = gpu_problem(attention, FULMEN_BACKWARD, suite_.device);
+    fulmen_plan* plan = nullptr;
+    const fulmen_status status = fulmen_plan_create(&problem, &plan);
+    fulmen_plan_destroy(plan);
+    require(status == FULMEN_UNSUPPORTED, "the portable backward pass took `deterministic`");
+  }
+
+  // Returns the names of the GPU kernels that had work to do.
+  std::vector<std::string> run_passes(int number, Attention& attention) {
+    const Case& c = attention.c;
+    std::vector<std::string> kernels;
+    for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
+      if (pass == FULMEN_BACKWARD && !c.has_backward()) break;
+      const std::vector<Array> inputs = inputs_of(attention, pass);
+      if (is_gpu()) {
+        const std::string kernel = run_gpu_pass(number, attention, pass);
+        if (c.has_work()) kernels.push_back(kernel);
+      } else {
+        begin(number, pass == FULMEN_FORWARD ? "the forward pass" : "the backward pass");
+        conformance::run(attention.problem(pass), attention.arguments(pass));
+      }
+      require(inputs_of(attention, pass) == inputs, "an input was written");
+    }
+    return kernels;
+  }
+
+  // Kernels compile on all threads, but run one problem at a time, so a fault has one owner.
+  std::string run_gpu_pass(int number, Attention& attention, fulmen_pass pass) {
+    const Plan plan(gpu_problem(attention, pass, suite_.device));
+    const fulmen_plan_info info = plan.describe();
+    require(info.backend == suite_.name, concat("the plan chose ", info.backend));
+    begin(number, concat("compiling ", info.kernel));
+    plan.prepare();
+
+    begin(number, "copying to the device, or waiting for it");
+    run_on_gpu(attention, pass, suite_.device, [&](const std::function<void()>& kernels) {
+      const std::lock_guard lock(device_mutex_);
+      require(!is_device_lost_, "an earlier problem has spoilt the CUDA context");
+      begin(number, concat("running ", info.kernel));
+      try {
+        kernels();
+      } catch (const std::exception&) {
+        is_device_lost_ = gpu::driver().cuStreamSynchronize(nullptr) != gpu::cu::kSuccess;
+        throw;
+      }
+      begin(number, concat("copying the results of ", info.kernel));
+    });
+    return info.kernel;
+  }
+
+  // The next two need mutex_.
+  void report(int number, const std::string& fault) {
+    std::cout << "FAILED in " << steps_[number].name << ": " << fault << "\n  " << case_of(number)
+              << "\n  " << suite_.command << " backend=" << suite_.name
+              << (is_gpu() ? concat(" device=", suite_.device) : "")
+              << " sizes=" << kSizesNames.at(static_cast<size_t>(suite_.sizes))
+              << " variants=" << variant_of(number) << " first=" << number << " problems=1"
+              << std::endl;
+  }
+
+  void summarise() const {
+    if (suite_.verbose) {
+      for (const auto& [kernel, count] : kernels_) std::cout << count << " on " << kernel << "\n";
+    }
+    const auto seconds = std::chrono::round<std::chrono::seconds>(Clock::now() - start_).count();
+    std::cout << suite_.name << ": " << passed_ << " of " << suite_.problems << " problems passed"
+              << (is_gpu() ? concat(" on ", kernels_.size(), " kernel variants") : "") << ", "
+              << failed_ << " failed, in " << seconds << " s" << std::endl;
+  }
+
+  // A kernel that hangs also stops the threads that load or copy, so whatever runs is blamed.
+  void exit_if_hung() {
+    const std::lock_guard lock(mutex_);
+    const auto is_late = [&](const auto& entry) {
+      return Clock::now() - entry.second.start > suite_.time_limit;
+    };
+    if (std::ranges::none_of(steps_, is_late)) return;
+    const auto is_running = [](const auto& entry) {
+      return entry.second.name.starts_with("running");
+    };
+    const bool any_runs = std::ranges::any_of(steps_, is_running);
+    for (const auto& entry : steps_) {
+      if (!(any_runs ? is_running(entry) : is_late(entry))) continue;
+      ++failed_;
+      report(entry.first,
+             concat("it hangs, or holds up a problem for over ", suite_.time_limit.count(), " s"));
+    }
+    summarise();
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  const Suite& suite_;
+  const Clock::time_point start_ = Clock::now();
+  std::atomic<int> next_ = 0;
+  std::atomic<int> working_ = suite_.jobs;
+  std::atomic<bool> is_device_lost_ = false;
+  std::mutex device_mutex_;
+
+  std::mutex mutex_;  // Guards the rest, and the output.
+  std::map<int, Step> steps_;
+  std::map<std::string, int> kernels_;
+  int passed_ = 0;
+  int failed_ = 0;
+};
+
+}  // namespace
+
+bool run(const Suite& suite) {
+  const bool is_cpu = suite.backend == Backend::kCpu;
+  setenv(is_cpu ? "FULMEN_CPU_ISA" : "FULMEN_GPU_KERNELS", suite.name.c_str(), 1);
+  return Runner(suite).run();
+}
+
+}  // namespace fulmen::conformance

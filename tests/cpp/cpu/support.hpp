@@ -1,0 +1,25 @@
+// What the CPU back end's tests share.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "conformance/reference.hpp"
+
+namespace fulmen::conformance {
+
+// Runs each test with FULMEN_CPU_ISA set to each instruction set that the processor has.
+class EveryIsa : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override { setenv("FULMEN_CPU_ISA", GetParam().c_str(), 1); }
+  void TearDown() override { unsetenv("FULMEN_CPU_ISA"); }
+};
+
+inline testing::AssertionResult matches_reference(const Attention& attention) {
+  const std::string breach = compare_with_reference(attention);
+  if (breach.empty()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << breach << " (" << attention.c << ")";
+}
+
+}  // namespace fulmen::conformance
