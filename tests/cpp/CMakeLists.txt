@@ -45,6 +45,9 @@ endif()
 
 fulmen_add_test(runtime_test SOURCES gpu/runtime_test.cpp LIBRARIES fulmen_objects stand_in_driver)
 
+fulmen_add_test(coverage_test SOURCES gpu/coverage_test.cpp
+  LIBRARIES conformance_support fulmen_objects stand_in_driver)
+
 fulmen_add_test(launches_test SOURCES gpu/launches_test.cpp LIBRARIES fulmen stand_in_driver)
 target_compile_definitions(launches_test PRIVATE
   KERNEL_CACHE_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/kernel-cache")
@@ -54,6 +57,17 @@ target_compile_definitions(loading_test PRIVATE
   STAND_IN_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/stand_in")
 target_link_options(loading_test PRIVATE LINKER:--wrap=dlopen)
 add_dependencies(loading_test stand_in_driver stand_in_nvrtc_12 stand_in_nvrtc_13)
+
+add_executable(robustness_test
+  robustness/malformed_test.cpp robustness/support.cpp robustness/threads_test.cpp)
+target_include_directories(robustness_test PRIVATE . ..)
+target_compile_options(robustness_test PRIVATE -O0)
+target_link_libraries(robustness_test PRIVATE fulmen stand_in_driver GTest::gmock GTest::gtest_main)
+add_dependencies(robustness_test stand_in_nvrtc_13)
+gtest_discover_tests(robustness_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+  PROPERTIES TIMEOUT 600 LABELS robustness)
+target_compile_definitions(robustness_test PRIVATE
+  STAND_IN_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/stand_in")
 
 add_executable(write_programs gpu/write_programs.cpp)
 target_link_libraries(write_programs PRIVATE fulmen_objects)

@@ -1,4 +1,5 @@
-// Two H100s that take real cubins and run nothing.
+// Two H100s that take real cubins and run nothing. The stand-in NVRTC's cubin of zeros holds every
+// kernel.
 #include <elf.h>
 
 #include <cstring>
@@ -19,12 +20,14 @@ const std::vector<Properties>& devices() {
 void* load_code(const void* image) {
   Elf64_Ehdr header;
   std::memcpy(&header, image, sizeof(header));
+  if (header.e_ident[0] == 0) return nullptr;
   if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) throw std::runtime_error("refused");
   // The names of the sections lie before their headers.
   return new std::string(static_cast<const char*>(image), header.e_shoff);
 }
 
 const void* find_kernel(void* code, const char* name) {
+  if (code == nullptr) return &devices();
   const std::string section = std::string(".text.") + name + '\0';
   return static_cast<std::string*>(code)->find(section) == std::string::npos ? nullptr : code;
 }

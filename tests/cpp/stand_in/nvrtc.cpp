@@ -20,12 +20,15 @@ int nvrtcCompileProgram() {
 
 const char* nvrtcGetErrorString() { return "the builtins were not found"; }
 
-// The log and the cubin are empty.
+// The log is empty, and the cubin is left as the zeros that it starts with.
 int nvrtcCreateProgram() { return 0; }
 int nvrtcDestroyProgram() { return 0; }
 int nvrtcGetProgramLogSize() { return 0; }
 int nvrtcGetProgramLog() { return 0; }
-int nvrtcGetCUBINSize() { return 0; }
+int nvrtcGetCUBINSize(void* /*program*/, size_t* bytes) {
+  *bytes = 64;
+  return 0;
+}
 int nvrtcGetCUBIN() { return 0; }
 }
 #pragma GCC visibility pop

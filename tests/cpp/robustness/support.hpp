@@ -1,0 +1,63 @@
+// Valid calls to start from, on the CPU or on the stand-in driver.
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <vector>
+
+#include "api/support.hpp"
+#include "conformance/dice.hpp"
+
+namespace fulmen::test {
+
+using conformance::Dice;
+
+// In the order of their pointers in fulmen_arguments.
+inline constexpr std::array kTensors{
+    &fulmen_problem::q,         &fulmen_problem::k,         &fulmen_problem::v,
+    &fulmen_problem::out,       &fulmen_problem::lse,       &fulmen_problem::row_max,
+    &fulmen_problem::row_sum,   &fulmen_problem::dout,      &fulmen_problem::dlse,
+    &fulmen_problem::dq,        &fulmen_problem::dk,        &fulmen_problem::dv,
+    &fulmen_problem::q_offsets, &fulmen_problem::k_offsets, &fulmen_problem::q_lengths,
+    &fulmen_problem::k_lengths, &fulmen_problem::key_ranges};
+
+char* pointer_of(const fulmen_arguments& arguments, size_t tensor);
+void set_pointer(fulmen_arguments& arguments, size_t tensor, const void* pointer);
+
+// No extent is 0, and each has at least two heads, queries and keys.
+Shape small_shape(Dice& dice);
+
+// Either pass, with any of the optional features that the shape allows.
+Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device);
+
+// The arguments of a problem that a plan has accepted. On the CPU each buffer is an allocation of
+// its own that ends with its last element. On a GPU the addresses are of no host memory.
+class Call {
+ public:
+  Call(const fulmen_problem& problem, const Plan& plan);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  // Whether the buffers and the run are small enough for a test.
+  static bool is_affordable(const fulmen_problem& problem, const Plan& plan);
+
+  Arguments arguments;
+  std::array<std::vector<char>, kTensors.size()> memory;
+
+ private:
+  std::vector<char> workspace_;
+};
+
+// Runs each test on the CPU and on the stand-in driver.
+class EachDevice : public testing::TestWithParam<fulmen_device> {
+ protected:
+  // The stand-in NVRTC lets a test reach every launch of every kernel without compiling any.
+  EachDevice() {
+    setenv("FULMEN_NVRTC", STAND_IN_FOLDER "/nvrtc13/lib", 1);
+    setenv("FULMEN_CACHE_DIR", STAND_IN_FOLDER "/cache", 1);
+  }
+
+  bool is_cpu() const { return GetParam() == FULMEN_CPU; }
+};
+
+}  // namespace fulmen::test
