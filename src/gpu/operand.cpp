@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "hopper/limits.h"
+#include "problem/error.hpp"
 #include "problem/layout.hpp"
 
 namespace fulmen::gpu {
@@ -31,12 +32,20 @@ bool can_use_in_place(const fulmen_layout& layout, bool packed) {
 
 }  // namespace
 
-Operand::Operand(const fulmen_layout& layout, bool packed, WorkspaceLayout& workspace)
+Operand::Operand(const char* name, const fulmen_layout& layout, bool packed,
+                 WorkspaceLayout& workspace)
     : layout_(layout), packed_(packed) {
   if (!is_present(layout) || is_empty(layout) || can_use_in_place(layout, packed)) return;
   copy_offset_ = workspace.reserve({layout.shape[kBatch], layout.shape[kToken], layout.shape[kHead],
                                     round_up(layout.shape[kDim], vector_elements(layout)),
                                     element_bytes(layout.dtype)});
+  const int64_t entry_bytes = layout.shape[kToken] * layout.shape[kHead] *
+                              round_up(layout.shape[kDim], vector_elements(layout)) *
+                              element_bytes(layout.dtype);
+  if (static_cast<uint64_t>(entry_bytes) >= kStrideLimitBytes) {
+    fail(FULMEN_UNSUPPORTED, name, " must be repacked, and one batch entry of its copy would take ",
+         entry_bytes, " bytes, but must take less than 2^40.");
+  }
 }
 
 Rows Operand::callers(const void* data) const {

@@ -15,7 +15,7 @@ namespace fulmen::gpu {
 // at strides that are not negative. Any other tensor is repacked: they see a copy in the workspace.
 class Operand {
  public:
-  Operand(const fulmen_layout& layout, bool packed, WorkspaceLayout& workspace);
+  Operand(const char* name, const fulmen_layout& layout, bool packed, WorkspaceLayout& workspace);
 
   const fulmen_layout& layout() const { return layout_; }
   bool is_packed() const { return packed_; }

@@ -57,7 +57,7 @@ bool Pass::has_work() const {
 }
 
 Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
-  const Operand operand(layout, problem().is_packed(), workspace_);
+  const Operand operand(name, layout, problem().is_packed(), workspace_);
   if (operand.is_repacked()) repacked_.append(repacked_.empty() ? "" : ", ").append(name);
   return operand;
 }

@@ -271,6 +271,18 @@ TEST(Limits, AGpuTakesTwoToTheThirtyTilesAndNoMore) {
   }
 }
 
+// A tensor map cannot step that far.
+TEST(Limits, AGpuRepacksLessThanTwoToTheFortyBytesOfABatchEntry) {
+  const auto plan = [](int64_t queries) {
+    Problem problem = forward_problem({1, queries, 1, 1 << 10, 1, 64, 64, FULMEN_BFLOAT16});
+    problem.device = FULMEN_CUDA;
+    problem.q.unaligned = 1;
+    return Plan(problem);
+  };
+  EXPECT_NO_THROW(plan((1 << 23) - 1));
+  EXPECT_THAT([&] { plan(1 << 23); }, Refuses("q must be repacked", FULMEN_UNSUPPORTED));
+}
+
 TEST_P(EachDevice, AWorkspacePastTheLimitIsRefused) {
   Problem problem =
       backward_problem({1'000'000, 1'000'000, 1000, 1000, 1000, 256, 256, FULMEN_BFLOAT16});
