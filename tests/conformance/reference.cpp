@@ -222,11 +222,18 @@ class Formula {
     const Real mean = dot(p.data(), dp.data(), static_cast<int>(p.size()));
     const Real shared_size = std::abs(dlse) + std::abs(mean) +
                              spread(dout, &out.value[row.query * c_.v_dim], c_.v_dim, c_.dtype);
+    // From lse, a weight is exp(s - lse), and inherits the rounding of lse to fp32 as a relative
+    // error.
+    const auto lse_share =
+        static_cast<Real>(c_.from_lse ? std::abs(lse.value[row.statistic]) *
+                                            unit_roundoff(FULMEN_FLOAT32) / unit_roundoff(c_.dtype)
+                                      : 0);
     for (size_t j = 0; j < p.size(); ++j) {
       const size_t key = row.keys[j];
+      const Real p_size = p[j] * (1 + lse_share);
       const Real ds = scale_ * narrow(p[j] * (dp[j] - mean + dlse));
-      const Real ds_size = std::abs(scale_) * p[j] * (std::abs(dp[j]) + shared_size);
-      dv.add(key, c_.v_dim, p[j], p[j], dout);
+      const Real ds_size = std::abs(scale_) * p_size * (std::abs(dp[j]) + shared_size);
+      dv.add(key, c_.v_dim, p[j], p_size, dout);
       dq.add(row.query, c_.qk_dim, ds, ds_size, &k_[key * c_.qk_dim]);
       dk.add(key, c_.qk_dim, ds, ds_size, &q_[row.query * c_.qk_dim]);
     }
