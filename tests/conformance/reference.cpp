@@ -90,6 +90,27 @@ struct Sums {
   std::vector<Real> size;
 };
 
+// A dot product as an H100's tensor cores sum it: 16 products and the sum so far at a time, each
+// cut off 25 bits below the largest exponent, and the result cut to fp32. They never round up, so
+// with terms of one sign they drift several times as far as a CPU does.
+template <class Real>
+double tensor_core_dot(const Real* a, const Real* b, int dim) {
+  const auto cut = [](double x, int last_bit) {
+    return std::ldexp(std::trunc(std::ldexp(x, -last_bit)), last_bit);
+  };
+  const auto exponent = [](double x) { return std::isnormal(x) ? std::ilogb(x) : -1000; };
+  double sum = 0;
+  for (int first = 0; first < dim; first += 16) {
+    const int end = std::min(first + 16, dim);
+    int top = exponent(sum);
+    for (int d = first; d < end; ++d) top = std::max(top, exponent(a[d]) + exponent(b[d]));
+    sum = cut(sum, top - 25);
+    for (int d = first; d < end; ++d) sum += cut(double{a[d]} * b[d], top - 25);
+    sum = cut(sum, exponent(sum) - 23);
+  }
+  return sum;
+}
+
 // In double it is the reference. In float it is plain attention in the input type: each step sums
 // in fp32 and rounds its result to that type.
 template <class Real>
@@ -97,14 +118,16 @@ class Formula {
   using Vector = std::vector<Real>;
 
   const Case& c_;
+  Device device_;
   Real scale_;
   Vector q_, k_, v_, dout_, dlse_;
 
  public:
   Sums<Real> out, lse, row_max, row_sum, dq, dk, dv;
 
-  explicit Formula(const Attention& a)
+  explicit Formula(const Attention& a, Device device = Device::kCpu)
       : c_(a.c),
+        device_(device),
         scale_(a.c.scale.value_or(static_cast<float>(1 / std::sqrt(a.c.qk_dim)))),
         q_(read(a.q)),
         k_(read(a.k)),
@@ -182,10 +205,12 @@ class Formula {
     Vector p = dots(q, k_, row.keys, c_.qk_dim);
     Real max = -kInfinity;
     Real size = 0;
+    size_t best_key = row.keys[0];
     for (size_t j = 0; j < p.size(); ++j) {
       const size_t key = row.keys[j];
       const Real s = p[j] *= scale_;
       if (s > max) {
+        best_key = key;
         size = std::abs(s) +
                std::abs(scale_) * spread(q, &k_[key * c_.qk_dim], c_.qk_dim, FULMEN_FLOAT32);
       }
@@ -193,7 +218,13 @@ class Formula {
     }
     Real sum = 0;
     for (const Real s : p) sum += std::exp(s - max);
-    row_max.value[row.statistic] = max;
+    // Only the fp32 statistics are fine enough to show how the score was summed.
+    const bool on_tensor_cores = device_ == Device::kGpu && c_.dtype != FULMEN_FLOAT32;
+    const Real reported_max =
+        on_tensor_cores && std::isfinite(max)
+            ? scale_ * static_cast<Real>(tensor_core_dot(q, &k_[best_key * c_.qk_dim], c_.qk_dim))
+            : max;
+    row_max.value[row.statistic] = reported_max;
     row_max.size[row.statistic] = size;
     row_sum.value[row.statistic] = sum;
     // An fp32 rounding of a score, as in a fused s * scale - max, is the same relative error in its
@@ -201,7 +232,7 @@ class Formula {
     // the weight to the input type.
     const auto most = static_cast<Real>(unit_roundoff(c_.dtype) / unit_roundoff(FULMEN_FLOAT32));
     row_sum.size[row.statistic] = sum * (c_.score_shift ? std::min(1 + size, most) : 1 + size);
-    lse.value[row.statistic] = max + std::log(sum);
+    lse.value[row.statistic] = reported_max + std::log(sum);
     lse.size[row.statistic] = size + std::log(sum);
 
     sum = 0;
@@ -316,9 +347,9 @@ void poison_unused_rows(Attention& attention) {
   poison_rows(attention.v, keys);
 }
 
-std::string compare_with_reference(const Attention& a) {
+std::string compare_with_reference(const Attention& a, Device device) {
   const Formula<double> exact(a);
-  const Formula<float> plain(a);
+  const Formula<float> plain(a, device);
   std::string breach = compare("out", a.out, exact.out, plain.out);
   const auto next = [&](bool is_written, const auto&... arguments) {
     if (breach.empty() && is_written) breach = compare(arguments...);

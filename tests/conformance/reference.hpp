@@ -10,10 +10,13 @@ namespace fulmen::conformance {
 // Sets to NaN the input rows that the case's `poison` names.
 void poison_unused_rows(Attention& attention);
 
+// Where plain attention is taken to run.
+enum class Device { kCpu, kGpu };
+
 // The accuracy rule, on all that both passes wrote. The largest error against fp64 is at most twice
 // that of plain attention in the input type, plus a few roundings of the terms summed. Infinities,
 // NaNs and the zeros of unused rows match by position, and no padding is written. Returns the first
 // breach, or "".
-std::string compare_with_reference(const Attention& attention);
+std::string compare_with_reference(const Attention& attention, Device device = Device::kCpu);
 
 }  // namespace fulmen::conformance

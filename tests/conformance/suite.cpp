@@ -116,7 +116,8 @@ class Runner {
       require(outputs_of(*twin) == outputs_of(attention), "a deterministic run did not repeat");
     }
     begin(number, "the reference");
-    const std::string breach = compare_with_reference(attention);
+    const Device device = suite_.backend == Backend::kCpu ? Device::kCpu : Device::kGpu;
+    const std::string breach = compare_with_reference(attention, device);
     require(breach.empty(), breach);
 
     const std::lock_guard lock(mutex_);

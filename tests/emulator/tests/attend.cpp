@@ -72,7 +72,7 @@ int main(int count, char** words) try {
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     std::cout << kernel << ": " << time.count() << " s" << std::endl;
   }
-  const std::string breach = compare_with_reference(attention);
+  const std::string breach = compare_with_reference(attention, fulmen::conformance::Device::kGpu);
   std::cout << (breach.empty() ? "matches the reference" : breach) << "\n";
   return breach.empty() ? 0 : 1;
 } catch (const std::invalid_argument& error) {
