@@ -7,6 +7,7 @@
 #include <limits>
 #include <new>
 
+#include "cpu/pages.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/tiles.hpp"
 #include "plan/workspace.hpp"
@@ -32,6 +33,10 @@ Tiling choose_tiling(const Problem& problem) {
   if (blocks(keys) < kEnough) keys = 64;
   return {rows_per_tile(problem, 128), round_up(clamp(problem.keys, 1, keys), kLineFloats)};
 }
+
+// dp and delta nearly cancel, so both are summed in runs of this many terms: one long run of equal
+// terms would round the same way at each.
+constexpr int32_t kRun = 64;
 
 // What the blocks share about one tile of rows.
 struct alignas(16) Ledger {
@@ -129,10 +134,13 @@ void prepare_rows(const Job& job, int64_t number, Arena arena) {
     kernels.load(dout.part(first, count), scratch.dout);
     clear(scratch.staging, {count, kernels.lanes}, columns);
     clear(scratch.dout, {count, kernels.lanes}, columns);
-    std::array<float, kLineFloats> dots;
-    kernels.dot_rows(scratch.staging, scratch.dout, columns, dots.data());
+    for (int32_t column = 0; column < columns; column += kRun) {
+      std::array<float, kLineFloats> dots;
+      kernels.dot_rows(scratch.staging.from(0, column), scratch.dout.from(0, column),
+                       std::min(kRun, columns - column), dots.data());
+      for (int32_t row = 0; row < count; ++row) terms[first + row].delta += dots[row];
+    }
     for (int32_t row = first; row < first + count; ++row) {
-      terms[row].delta = dots[row - first];
       if (is_present(problem.dlse) && terms[row].factor != 0) {
         terms[row].delta -= job.arguments.dlse[queries.statistic(problem.dlse, row)];
       }
@@ -255,13 +263,14 @@ class Task {
     const Matrix p{scratch_.p, panel.size()};
     const Matrix ds = scratch_.ds.from(rows.begin, panel.begin);
     const Sight sight = queries.sight(rows.begin, keys_of(panel).begin, queries.keys_of_all(rows));
-    const auto dots = [&](Matrix c, Matrix a, const Panels& b, int32_t dim) {
+    const auto dots = [&](Matrix c, Matrix a, const Panels& b, Span columns) {
       kernels_.multiply({.c = c,
-                         .a = a,
-                         .b = b[panel],
+                         .a = a.from(0, columns.begin),
+                         .b = b[panel].from(columns.begin, 0),
                          .rows = rows.size(),
                          .columns = panel.size(),
-                         .depth = dim,
+                         .depth = columns.size(),
+                         .accumulate = columns.begin > 0,
                          .lookahead = wishes_.lookahead()});
     };
     const auto gather = [&](const Panels& c, Matrix a, Matrix weights, int32_t dim) {
@@ -277,8 +286,10 @@ class Task {
                          .queries = Product::Queries::kAlongDepth,
                          .lookahead = wishes_.lookahead()});
     };
-    dots(p, q, scratch_.k_panels, problem_.qk_dim);
-    dots(ds, dout, scratch_.v_panels, problem_.v_dim);
+    dots(p, q, scratch_.k_panels, {0, problem_.qk_dim});
+    for (int32_t column = 0; column < problem_.v_dim; column += kRun) {
+      dots(ds, dout, scratch_.v_panels, {column, std::min(column + kRun, problem_.v_dim)});
+    }
     kernels_.differentiate({p, rows.size(), panel.size(), problem_.scale, sight},
                            terms + rows.begin, ds);
     gather(scratch_.dv_panels, dout, p, problem_.v_dim);
@@ -362,6 +373,9 @@ class BackwardPlan final : public Plan {
     const auto arena = [&](int32_t worker) {
       return Arena(workspace_at<float>(arguments, scratch_ + worker * scratch_bytes_));
     };
+    touch_pages(
+        crew_, arguments,
+        {{problem().dq, arguments.dq}, {problem().dk, arguments.dk}, {problem().dv, arguments.dv}});
     for_each_task(crew_, arguments, tiles.size(),
                   [&](int32_t worker, int64_t task) { prepare_rows(job, task, arena(worker)); });
     for_each_task(crew_, arguments, blocks.size(), [&](int32_t worker, int64_t task) {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/pages.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/tiles.hpp"
 #include "plan/workspace.hpp"
@@ -325,6 +326,7 @@ class ForwardPlan final : public Plan {
     const auto arena = [&](int32_t worker) {
       return Arena(workspace_at<float>(arguments, scratch_ + worker * scratch_bytes_));
     };
+    touch_pages(crew_, arguments, {{problem().out, arguments.out}});
     // Under a causal mask the last tiles are the longest, so they go first.
     const int64_t tasks = tiles.size() * tiling_.splits;
     for_each_task(crew_, arguments, tasks, [&](int32_t worker, int64_t task) {

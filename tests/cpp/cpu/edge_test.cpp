@@ -49,6 +49,16 @@ TEST_P(EveryIsa, ARowThatSeesNoKeyIsZero) {
   }
 }
 
+// v and dout are constant along 1024 columns, so a plain running sum of dp rounds the same way a
+// thousand times, and what is left of dp - delta is that drift.
+TEST_P(EveryIsa, EqualTermsOfAWideHeadDoNotDrift) {
+  Attention attention({.queries = 64, .keys = 2, .v_dim = 1024, .scale = 1.0F});
+  attention.v.fill([](Index at) { return 1.3 + 0.4 * static_cast<double>(at[1]); });
+  attention.dout.fill([](Index at) { return 1 + 0.013 * static_cast<double>(at[1]); });
+  attention.run_both();
+  EXPECT_TRUE(matches_reference(attention));
+}
+
 // Libraries differ on the sign of an empty row's lse.
 TEST_P(EveryIsa, AnInfiniteLseMarksAnEmptyRow) {
   Attention hidden(
