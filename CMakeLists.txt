@@ -21,11 +21,13 @@ include(cmake/embed.cmake)
 # Everything, with its internals reachable: libfulmen, the tests and the Python extension link it.
 add_library(fulmen_objects OBJECT
   src/api/api.cpp
+  src/api/pattern.cpp
   src/gpu/cache.cpp
   src/gpu/compiler.cpp
   src/gpu/counters.cpp
   src/gpu/device.cpp
   src/gpu/driver.cpp
+  src/gpu/features.cpp
   src/gpu/launch.cpp
   src/gpu/nvrtc.cpp
   src/gpu/operand.cpp
@@ -34,8 +36,10 @@ add_library(fulmen_objects OBJECT
   src/gpu/sha256.cpp
   src/plan/plan.cpp
   src/problem/arguments.cpp
+  src/problem/features.cpp
   src/problem/layout.cpp
-  src/problem/problem.cpp)
+  src/problem/problem.cpp
+  src/problem/views.cpp)
 target_include_directories(fulmen_objects PUBLIC include src kernels)
 target_compile_definitions(fulmen_objects PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
 target_compile_options(fulmen_objects PRIVATE -Wall -Wextra)

@@ -37,7 +37,13 @@ typedef enum fulmen_dtype {
   FULMEN_FLOAT16 = 1,
   FULMEN_BFLOAT16 = 2,
   FULMEN_FLOAT32 = 3,
-  FULMEN_INT32 = 4
+  FULMEN_INT32 = 4,
+  FULMEN_INT64 = 5,
+  FULMEN_BOOL = 6,        /* One byte, true unless 0. */
+  FULMEN_BIT = 7,         /* Eight to a byte, the least significant first. Strides count bits. */
+  FULMEN_FLOAT8_E4M3 = 8, /* The form without infinities, known as e4m3fn. */
+  FULMEN_FLOAT8_E5M2 = 9,
+  FULMEN_HIFLOAT8 = 10
 } fulmen_dtype;
 
 typedef enum fulmen_pass { FULMEN_FORWARD = 0, FULMEN_BACKWARD = 1 } fulmen_pass;
@@ -49,8 +55,9 @@ typedef enum fulmen_device { FULMEN_CPU = 0, FULMEN_CUDA = 1 } fulmen_device;
 typedef struct fulmen_layout {
   int32_t dtype; /* A fulmen_dtype. FULMEN_ABSENT leaves the tensor out. */
   int16_t rank;
-  int16_t unaligned; /* Non-zero if the pointer may be off a 16-byte boundary. Only q, k, v, out and
-                        their gradients need say so. Every pointer is aligned to its element. */
+  int16_t unaligned; /* Non-zero if the pointer may be off a 16-byte boundary. Only q, k, v, out,
+                        their tails and gradients, and bias need say so. Every pointer is aligned to
+                        its element. */
   int64_t shape[4];
   int64_t strides[4]; /* In elements. */
 } fulmen_layout;
@@ -68,7 +75,16 @@ typedef struct fulmen_bound {
   int64_t distance; /* Inclusive, and of either sign. */
 } fulmen_bound;
 
-/* B: batch. Sq, Sk: tokens. H: query heads, a multiple of Hk. D, Dv: head dims. N: sequences. */
+typedef enum fulmen_alibi {
+  FULMEN_ALIBI_LINEAR = 0, /* -slope * |p - j| */
+  FULMEN_ALIBI_SQRT = 1    /* -slope * sqrt(|p - j|) */
+} fulmen_alibi;
+
+/* B: batch. Sq, Sk: tokens. H: query heads, a multiple of Hk. D, Dv: head dims. N: sequences, which
+ * are the batch unless packed.
+ *
+ * A tensor "over the scores" is [N or 1, H or 1, Sq or 1, Sk or 1]. With packed sequences its last
+ * two axes count from the start of each sequence, and need only hold the longest. */
 typedef struct fulmen_problem {
   size_t size;
   int32_t pass;         /* A fulmen_pass. */
@@ -79,7 +95,8 @@ typedef struct fulmen_problem {
   fulmen_layout q;   /* [B, Sq, H, D] */
   fulmen_layout k;   /* [B, Sk, Hk, D] */
   fulmen_layout v;   /* [B, Sk, Hk, Dv] */
-  fulmen_layout out; /* [B, Sq, H, Dv]. Written by the forward pass, read by the backward pass. */
+  fulmen_layout out; /* [B, Sq, H, Dv], of q's type or fp32. With 8-bit inputs, fp16, bf16 or fp32.
+                        Written by the forward pass, read by the backward pass. */
 
   /* Softmax statistics: fp32 [B, H, Sq], natural log, lse = row_max + log(row_sum). The forward
    * pass writes those that are present; a row that sees no key gets -inf, -inf and 0. The backward
@@ -88,7 +105,9 @@ typedef struct fulmen_problem {
   fulmen_layout row_max;
   fulmen_layout row_sum;
 
-  /* Backward only. Each has the shape and type of the tensor that it is the gradient of. */
+  /* Backward only. Each has the shape of the tensor that it is the gradient of. dout has q's type,
+   * or any floating-point type if q has 8 bits. dq, dk and dv share one type that out could have.
+   */
   fulmen_layout dout;
   fulmen_layout dlse; /* Optional. */
   fulmen_layout dq;
@@ -103,11 +122,13 @@ typedef struct fulmen_problem {
   fulmen_layout q_lengths; /* int32 [N], optional */
   fulmen_layout k_lengths; /* int32 [N], optional */
 
-  /* The mask: query i sees key j if p - left <= j <= p + right, and begin <= j < end for the
-   * query's range. i and j count from the start of their sequence. Causal is right = 0. */
+  /* Query i sees key j if every mask that is present says so. i and j count from the start of their
+   * sequence. The first is the band p - left <= j <= p + right. Causal is right = 0. */
   fulmen_bound left;
   fulmen_bound right;
-  fulmen_layout key_ranges; /* int32 [B or 1, 1, Sq or 1, 2] of (begin, end), optional */
+  /* int32 [B or 1, H or 1, Sq or 1, 2 or 4]: for each token of q, one or two pairs (begin, end). It
+   * sees the keys with begin <= j < end for either pair. */
+  fulmen_layout key_ranges;
 
   int32_t has_scale; /* If 0, scores are scaled by 1 / sqrt(D). */
   float scale;       /* Finite, of any sign. */
@@ -115,6 +136,72 @@ typedef struct fulmen_problem {
   /* If non-zero, every result repeats bit for bit from run to run, or the problem is refused. It
    * makes a difference only to the backward pass on a GPU, which it slows down. */
   int64_t deterministic;
+
+  /* int32 [B or 1, a divisor of H, Sk or 1, 2 or 4]: for each token of k, one or two pairs. It is
+   * hidden from the queries with begin <= i < end for either pair. Heads are grouped as k's are. */
+  fulmen_layout hidden_queries;
+  fulmen_layout mask; /* FULMEN_BOOL or FULMEN_BIT, over the scores: true where visible. */
+  /* int32 [N or 1, H or 1, rows, columns], with blocks of block_queries x block_keys scores that
+   * cover every sequence. 0 hides a block, and 1 shows it. 2 + n shows those of its scores that
+   * block_bits[n] has set: key c of a row is bit c % 32 of word c / 32. Other values act as 1. */
+  fulmen_layout blocks;
+  fulmen_layout block_bits; /* int32 [any, block_queries, block_keys / 32], optional */
+  int32_t block_queries;
+  int32_t block_keys;
+  /* If non-zero, runs take the tile map from their arguments. Otherwise each builds its own in the
+   * workspace. See fulmen_plan_build_tile_map. */
+  int64_t has_tile_map;
+
+  /* Score terms, in the order in which they apply to s = scale * (q . k). Tensors are fp16, bf16 or
+   * fp32, whatever q is, unless they say otherwise. */
+  float softcap; /* If not 0, it is positive and s becomes softcap * tanh(s / softcap). */
+  int32_t alibi; /* A fulmen_alibi. */
+  fulmen_layout alibi_slopes; /* fp32 [N or 1, H or 1] */
+  fulmen_layout bias;         /* Over the scores. */
+  fulmen_layout bias2;
+  float bias_scale; /* Multiplies the bias. 0 stands for 1. */
+  float bias2_scale;
+  /* [N or 1, H or 1, L]. Adds its entry relative_center + p - j, clamped to [0, L - 1]. */
+  fulmen_layout relative_bias;
+  int64_t relative_center;
+  /* For ALiBi and relative_bias, p is the anchor's position, bottom-right if FULMEN_UNBOUNDED, plus
+   * the distance, plus the sequence's entry of position_offsets. */
+  fulmen_bound origin;
+  fulmen_layout position_offsets; /* int32 [N], optional */
+  /* fp32 [H]. One more score in each row, with no value: the statistics include it. */
+  fulmen_layout sinks;
+
+  /* The probability, from 0 to 1, that a weight becomes 0. The others are divided by 1 - dropout.
+   * The pattern is dropout_mask, or else it is drawn: see fulmen_dropout_pattern. */
+  double dropout;
+  fulmen_layout dropout_seed; /* int64 [2]: replaces the arguments' seed and seed_offset. */
+  fulmen_layout dropout_mask; /* FULMEN_BOOL or FULMEN_BIT, over the scores: true where kept. */
+
+  /* Optional results over the scores, each summed along the axes where its extent is 1, and 0 where
+   * there is no score. */
+  fulmen_layout weights; /* Forward only: the softmax, before dropout. */
+  fulmen_layout dbias;   /* Backward only, as are the next three. Each has its input's shape. */
+  fulmen_layout dbias2;
+  fulmen_layout drelative_bias;
+  fulmen_layout dsinks; /* fp32 */
+
+  /* More columns of q and k, which differ from them only in head dim. D counts both parts. */
+  fulmen_layout q_tail;
+  fulmen_layout k_tail;
+  fulmen_layout dq_tail; /* Backward only, of dq's type. */
+  fulmen_layout dk_tail;
+
+  /* An 8-bit tensor's values are its codes times its scales: fp32 [N or 1, its heads or 1, blocks],
+   * or 1 if absent. Token t of a sequence takes block t / block size, or the last if there are
+   * fewer. A block size of 0 goes with a single block. Tails share q's and k's scales. */
+  fulmen_layout q_scales;
+  fulmen_layout k_scales;
+  fulmen_layout v_scales;
+  fulmen_layout dout_scales;
+  int32_t q_scale_block;
+  int32_t k_scale_block;
+  int32_t v_scale_block;
+  int32_t dout_scale_block;
 } fulmen_problem;
 
 /* Calls task(task_context, worker) once for each worker in [0, workers), on any threads and in any
@@ -125,7 +212,8 @@ typedef void (*fulmen_parallel_for)(void* context, int32_t workers,
 
 /* Bits of the status word. */
 enum {
-  FULMEN_BAD_Q_SEQUENCES = 1, /* q_offsets or q_lengths decrease, overlap or leave the tensor. */
+  FULMEN_BAD_Q_SEQUENCES = 1, /* q_offsets or q_lengths decrease, overlap or leave the tensor, or a
+                                 sequence is longer than a tensor over the scores. */
   FULMEN_BAD_K_SEQUENCES = 2
 };
 
@@ -165,6 +253,36 @@ typedef struct fulmen_arguments {
   /* CPU only, optional: the caller's own threads, in place of OpenMP's. */
   fulmen_parallel_for parallel_for;
   void* parallel_context;
+
+  const int32_t* hidden_queries;
+  const void* mask;
+  const int32_t* blocks;
+  const int32_t* block_bits;
+  void* tile_map; /* With has_tile_map. On the problem's device, and aligned to 16 bytes. */
+  size_t tile_map_bytes;
+  const float* alibi_slopes;
+  const void* bias;
+  const void* bias2;
+  const void* relative_bias;
+  const int32_t* position_offsets;
+  const float* sinks;
+  const int64_t* dropout_seed;
+  const void* dropout_mask;
+  uint64_t seed; /* Of drawn dropout. Give both passes the same two numbers. */
+  uint64_t seed_offset;
+  void* weights;
+  void* dbias;
+  void* dbias2;
+  void* drelative_bias;
+  float* dsinks;
+  const void* q_tail;
+  const void* k_tail;
+  void* dq_tail;
+  void* dk_tail;
+  const float* q_scales;
+  const float* k_scales;
+  const float* v_scales;
+  const float* dout_scales;
 } fulmen_arguments;
 
 /* What a plan will do. The strings live as long as the plan. */
@@ -202,6 +320,35 @@ FULMEN_API fulmen_status fulmen_plan_prepare(const fulmen_plan* plan);
 
 FULMEN_API fulmen_status fulmen_plan_run(const fulmen_plan* plan,
                                          const fulmen_arguments* arguments);
+
+/* Masks other than the band and one range for each query, shared by all heads, become a map of the
+ * tiles that are empty, partly visible and wholly visible. This is its size, or 0 if the problem
+ * needs none. */
+FULMEN_API fulmen_status fulmen_plan_tile_map_bytes(const fulmen_plan* plan, size_t* bytes);
+
+/* Writes arguments->tile_map, for a plan with has_tile_map. It takes the arguments of a run, but
+ * needs no workspace and no tensors but the masks, offsets and lengths. Until one of those changes,
+ * the map serves both passes of every problem on that device with the same batch, tokens, heads,
+ * offsets, lengths and masks. The band may differ. */
+FULMEN_API fulmen_status fulmen_plan_build_tile_map(const fulmen_plan* plan,
+                                                    const fulmen_arguments* arguments);
+
+/* A rectangle of the pattern that every back end draws for dropout. */
+typedef struct fulmen_pattern {
+  size_t size;
+  double dropout;
+  uint64_t seed;
+  uint64_t seed_offset;
+  int64_t head; /* sequence * H + head */
+  int32_t first_query;
+  int32_t first_key;
+  int32_t queries;
+  int32_t keys;
+} fulmen_pattern;
+
+/* Fills `kept`, a compact [queries, keys] on the host, with 1 where a weight is kept and 0 where it
+ * is dropped. */
+FULMEN_API fulmen_status fulmen_dropout_pattern(const fulmen_pattern* pattern, uint8_t* kept);
 
 /* Describes what the library finds on this machine, as "name: value" lines for people to read. It
  * initialises the CUDA driver if there is one. Valid until this thread calls it again. */

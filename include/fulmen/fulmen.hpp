@@ -109,6 +109,15 @@ class Plan {
   void prepare() const { check(fulmen_plan_prepare(get())); }
   void run(const fulmen_arguments& arguments) const { check(fulmen_plan_run(get(), &arguments)); }
 
+  size_t tile_map_bytes() const {
+    size_t bytes = 0;
+    check(fulmen_plan_tile_map_bytes(get(), &bytes));
+    return bytes;
+  }
+  void build_tile_map(const fulmen_arguments& arguments) const {
+    check(fulmen_plan_build_tile_map(get(), &arguments));
+  }
+
   // Null once the plan has been moved from.
   const fulmen_plan* get() const noexcept { return plan_.get(); }
 

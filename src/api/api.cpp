@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "api/pattern.hpp"
 #include "api/sized.hpp"
 #include "cpu/plan.hpp"
 #include "fulmen/fulmen.h"
@@ -76,6 +77,17 @@ void align_workspace(const Plan& plan, fulmen_arguments& arguments) {
   arguments.workspace_bytes = used;
 }
 
+void check_room_for_map(const Plan& plan, const fulmen_arguments& arguments) {
+  const size_t needed = plan.problem().has_tile_map != 0 ? plan.tile_map_bytes() : 0;
+  if (arguments.tile_map_bytes < needed) {
+    fail(FULMEN_INVALID_ARGUMENT, "tile_map_bytes is ", arguments.tile_map_bytes,
+         ", but the plan needs ", needed, ", as fulmen_plan_tile_map_bytes reports.");
+  }
+  if (needed > 0 && arguments.tile_map == nullptr) {
+    fail(FULMEN_INVALID_ARGUMENT, "tile_map is null, but the plan needs ", needed, " bytes.");
+  }
+}
+
 const PlanSummary& summary_of(const fulmen_plan& plan) {
   const std::lock_guard lock(plan.summary_mutex);
   return plan.summary ? *plan.summary : plan.summary.emplace(plan.backend->summary());
@@ -132,9 +144,32 @@ fulmen_status fulmen_plan_run(const fulmen_plan* plan, const fulmen_arguments* a
     const fulmen::Plan& backend = fulmen::backend_of(plan);
     fulmen_arguments ours = fulmen::read_sized("arguments", arguments);
     fulmen::align_workspace(backend, ours);
+    fulmen::check_room_for_map(backend, ours);
     backend.problem().check(ours);
     backend.run(ours);
   });
+}
+
+fulmen_status fulmen_plan_tile_map_bytes(const fulmen_plan* plan, size_t* bytes) {
+  return guarded([&] { dereference("bytes", bytes) = fulmen::backend_of(plan).tile_map_bytes(); });
+}
+
+fulmen_status fulmen_plan_build_tile_map(const fulmen_plan* plan,
+                                         const fulmen_arguments* arguments) {
+  return guarded([&] {
+    const fulmen::Plan& backend = fulmen::backend_of(plan);
+    const fulmen_arguments ours = fulmen::read_sized("arguments", arguments);
+    if (backend.problem().has_tile_map == 0) {
+      fulmen::fail(FULMEN_INVALID_ARGUMENT, "the plan's problem has has_tile_map = 0.");
+    }
+    fulmen::check_room_for_map(backend, ours);
+    backend.problem().check_for_map(ours);
+    if (backend.tile_map_bytes() > 0) backend.build_tile_map(ours);
+  });
+}
+
+fulmen_status fulmen_dropout_pattern(const fulmen_pattern* pattern, uint8_t* kept) {
+  return guarded([&] { fulmen::write_pattern(fulmen::read_sized("pattern", pattern), kept); });
 }
 
 fulmen_status fulmen_system_report(const char** report) {

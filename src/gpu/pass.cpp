@@ -6,12 +6,8 @@ namespace fulmen::gpu {
 
 bool is_uneven(const Problem& p) {
   const Band band = p.band.resolve(p.queries, p.keys);
-  return p.is_packed() || p.has_ranges() || band.keys_of_all({0, p.queries}).size() < p.keys;
-}
-
-Element element_of(const Problem& problem) {
-  if (problem.dtype == FULMEN_FLOAT32) return Element::kFloat32;
-  return problem.dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16;
+  return p.is_packed() || p.has_ranges() || p.is_mapped() ||
+         band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
 std::string arch_of(const DeviceProperties& device) {
@@ -142,6 +138,11 @@ Geometry Pass::geometry(const fulmen_arguments& arguments) const {
           .heads = p.heads,
           .kv_heads = p.kv_heads,
           .group = p.group()};
+}
+
+FeatureParameters Pass::feature_parameters(const fulmen_arguments& arguments) const {
+  const Problem& p = problem();
+  return {p.forms(arguments), {}, p.terms(arguments), p.dropout_of(arguments)};
 }
 
 RowValues Pass::row_values(const fulmen_layout& layout, const float* data) {

@@ -6,9 +6,10 @@
 #include <mutex>
 #include <string>
 
-#include "common/geometry.h"
+#include "common/features.h"
 #include "common/schedule.h"
 #include "gpu/device.hpp"
+#include "gpu/features.hpp"
 #include "gpu/operand.hpp"
 #include "plan/plan.hpp"
 
@@ -16,8 +17,6 @@ namespace fulmen::gpu {
 
 // Whether the tiles of a head can differ in how much work they are.
 bool is_uneven(const Problem& problem);
-
-Element element_of(const Problem& problem);
 
 // The architecture that NVRTC compiles for, as "sm_86".
 std::string arch_of(const DeviceProperties& device);
@@ -56,6 +55,7 @@ class Pass : public Plan {
   const std::string& repacked() const { return repacked_; }
 
   Geometry geometry(const fulmen_arguments& arguments) const;
+  FeatureParameters feature_parameters(const fulmen_arguments& arguments) const;
   Statistics statistics(const fulmen_arguments& arguments) const;
   static RowValues row_values(const fulmen_layout& layout, const float* data);
 

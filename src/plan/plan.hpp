@@ -35,6 +35,10 @@ class Plan {
   // WorkspaceLayout::kAlignment.
   virtual void run(const fulmen_arguments& arguments) const = 0;
 
+  virtual size_t tile_map_bytes() const { return 0; }
+  // The arguments have passed Problem::check_for_map, and the map is large enough.
+  virtual void build_tile_map(const fulmen_arguments& /*arguments*/) const {}
+
  private:
   Problem problem_;
 };

@@ -2,14 +2,10 @@
 #include <array>
 #include <cstdint>
 
-#include "problem/error.hpp"
-#include "problem/layout.hpp"
-#include "problem/problem.hpp"
+#include "problem/rules.hpp"
 
 namespace fulmen {
 namespace {
-
-constexpr fulmen_status kInvalid = FULMEN_INVALID_ARGUMENT;
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
@@ -49,8 +45,7 @@ const void* check_pointer(const Problem& problem, const TensorField& field, cons
     fail(kInvalid, field.name, " is at ", pointer, ", but must be aligned to its ",
          element_bytes(layout.dtype), "-byte elements.");
   }
-  const bool has_head_dim = layout.rank == 4 && layout.dtype != FULMEN_INT32;
-  if (problem.device == FULMEN_CUDA && has_head_dim && layout.unaligned == 0 &&
+  if (problem.device == FULMEN_CUDA && field.kind == Kind::kVectorised && layout.unaligned == 0 &&
       !is_aligned(pointer, 16)) {
     fail(kInvalid, field.name, " is at ", pointer, ", off a 16-byte boundary. Set ", field.name,
          ".unaligned in the problem to allow that.");
@@ -69,6 +64,10 @@ void check_overlap(const Problem& problem, const std::array<const void*, kTensor
       fail(kInvalid, fields[i].name, " is at ", pointers[i],
            ", inside the workspace, which no tensor may overlap.");
     }
+    if (address_of(pointers[i]) - address_of(a.tile_map) < a.tile_map_bytes) {
+      fail(kInvalid, fields[i].name, " is at ", pointers[i],
+           ", inside the tile map, which no tensor may overlap.");
+    }
     if (fields[i].access(problem.pass) != Access::kWrite) continue;
     for (size_t j = 0; j < kTensorFields; ++j) {
       if (j != i && pointers[j] == pointers[i]) {
@@ -79,7 +78,7 @@ void check_overlap(const Problem& problem, const std::array<const void*, kTensor
   }
 }
 
-void check_sequences(const char* tensor, const Packing& packing) {
+void check_sequences(const char* tensor, const Packing& packing, int32_t longest) {
   int32_t begin = 0;
   for (int32_t n = 0; n <= packing.sequences; ++n) {
     const int32_t end = packing.offsets[n * packing.offsets_stride];
@@ -98,24 +97,58 @@ void check_sequences(const char* tensor, const Packing& packing) {
              end - begin, " tokens between offsets ", begin, " and ", end, ".");
       }
     }
+    if (n > 0 && packing.tokens_of(n - 1).size() > longest) {
+      fail(kInvalid, "sequence ", n - 1, " has ", packing.tokens_of(n - 1).size(), " tokens of ",
+           tensor, ", but a mask, bias or result over the scores holds only ", longest, ".");
+    }
     begin = end;
+  }
+}
+
+void check_seed(const Problem& problem, const fulmen_arguments& a) {
+  const bool is_used = problem.has_dropout() && !is_present(problem.dropout_seed) &&
+                       !is_present(problem.dropout_mask);
+  if (!is_used && (a.seed != 0 || a.seed_offset != 0)) {
+    fail(kInvalid,
+         "seed or seed_offset is set, but the problem has no dropout, or takes its "
+         "pattern from dropout_seed or dropout_mask.");
+  }
+}
+
+void check_tile_map(const Problem& problem, const fulmen_arguments& a) {
+  if (problem.has_tile_map == 0 && (a.tile_map != nullptr || a.tile_map_bytes != 0)) {
+    fail(kInvalid, "tile_map or tile_map_bytes is set, but the problem's has_tile_map is 0.");
+  }
+  if (!is_aligned(a.tile_map, 16)) {
+    fail(kInvalid, "tile_map is at ", a.tile_map, ", but must be aligned to 16 bytes.");
+  }
+}
+
+void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for_map) {
+  check_device_fields(problem, a);
+  check_seed(problem, a);
+  check_tile_map(problem, a);
+  const auto& fields = tensor_fields();
+  std::array<const void*, kTensorFields> pointers{};
+  for (size_t i = 0; i < kTensorFields; ++i) {
+    if (for_map && fields[i].kind != Kind::kMapped) continue;
+    pointers[i] = check_pointer(problem, fields[i], fields[i].pointer(a));
+  }
+  check_overlap(problem, pointers, a);
+  if (problem.device == FULMEN_CPU && problem.is_packed()) {
+    check_sequences("q", problem.query_packing(a), problem.most_queries);
+    check_sequences("k", problem.key_packing(a), problem.most_keys);
   }
 }
 
 }  // namespace
 
 void Problem::check(const fulmen_arguments& arguments) const {
-  check_device_fields(*this, arguments);
-  const auto& fields = tensor_fields();
-  std::array<const void*, kTensorFields> pointers{};
-  for (size_t i = 0; i < kTensorFields; ++i) {
-    pointers[i] = check_pointer(*this, fields[i], fields[i].pointer(arguments));
-  }
-  check_overlap(*this, pointers, arguments);
-  if (device == FULMEN_CPU && is_packed()) {
-    check_sequences("q", query_packing(arguments));
-    check_sequences("k", key_packing(arguments));
-  }
+  check_arguments(*this, arguments, false);
+}
+
+void Problem::check_for_map(const fulmen_arguments& arguments) const {
+  check_arguments(*this, arguments, true);
 }
 
 }  // namespace fulmen

@@ -57,27 +57,56 @@ bool axes_nest(const fulmen_layout& layout) {
 
 const std::array<TensorField, kTensorFields>& tensor_fields() {
   using enum Access;
+  using enum Kind;
   constexpr const char* kTokenAxes = "[batch, tokens, heads, dim]";
   constexpr const char* kRowAxes = "[batch, heads, queries]";
+  constexpr const char* kScoreAxes = "[sequences, heads, queries, keys]";
+  constexpr const char* kTableAxes = "[sequences, heads, distances]";
+  constexpr const char* kBlockAxes = "[sequences, heads, blocks]";
 #define FULMEN_FIELD(name) #name, &fulmen_problem::name, pointer_at < &fulmen_arguments::name>
   static constexpr std::array<TensorField, kTensorFields> kFields{{
-      {FULMEN_FIELD(q), kTokenAxes, 4, kRead, kRead},
-      {FULMEN_FIELD(k), kTokenAxes, 4, kRead, kRead},
-      {FULMEN_FIELD(v), kTokenAxes, 4, kRead, kRead},
-      {FULMEN_FIELD(out), kTokenAxes, 4, kWrite, kRead},
+      {FULMEN_FIELD(q), kTokenAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(k), kTokenAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(v), kTokenAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(out), kTokenAxes, 4, kWrite, kRead, kVectorised},
       {FULMEN_FIELD(lse), kRowAxes, 3, kWrite, kRead},
       {FULMEN_FIELD(row_max), kRowAxes, 3, kWrite, kRead},
       {FULMEN_FIELD(row_sum), kRowAxes, 3, kWrite, kRead},
-      {FULMEN_FIELD(dout), kTokenAxes, 4, kNone, kRead},
+      {FULMEN_FIELD(dout), kTokenAxes, 4, kNone, kRead, kVectorised},
       {FULMEN_FIELD(dlse), kRowAxes, 3, kNone, kRead},
-      {FULMEN_FIELD(dq), kTokenAxes, 4, kNone, kWrite},
-      {FULMEN_FIELD(dk), kTokenAxes, 4, kNone, kWrite},
-      {FULMEN_FIELD(dv), kTokenAxes, 4, kNone, kWrite},
-      {FULMEN_FIELD(q_offsets), "[sequences + 1]", 1, kRead, kRead},
-      {FULMEN_FIELD(k_offsets), "[sequences + 1]", 1, kRead, kRead},
-      {FULMEN_FIELD(q_lengths), "[sequences]", 1, kRead, kRead},
-      {FULMEN_FIELD(k_lengths), "[sequences]", 1, kRead, kRead},
-      {FULMEN_FIELD(key_ranges), "[batch or 1, 1, queries or 1, 2]", 4, kRead, kRead},
+      {FULMEN_FIELD(dq), kTokenAxes, 4, kNone, kWrite, kVectorised},
+      {FULMEN_FIELD(dk), kTokenAxes, 4, kNone, kWrite, kVectorised},
+      {FULMEN_FIELD(dv), kTokenAxes, 4, kNone, kWrite, kVectorised},
+      {FULMEN_FIELD(q_offsets), "[sequences + 1]", 1, kRead, kRead, kMapped},
+      {FULMEN_FIELD(k_offsets), "[sequences + 1]", 1, kRead, kRead, kMapped},
+      {FULMEN_FIELD(q_lengths), "[sequences]", 1, kRead, kRead, kMapped},
+      {FULMEN_FIELD(k_lengths), "[sequences]", 1, kRead, kRead, kMapped},
+      {FULMEN_FIELD(key_ranges), "[batch, heads, queries, 2 or 4]", 4, kRead, kRead, kMapped},
+      {FULMEN_FIELD(hidden_queries), "[batch, heads, keys, 2 or 4]", 4, kRead, kRead, kMapped},
+      {FULMEN_FIELD(mask), kScoreAxes, 4, kRead, kRead, kMapped},
+      {FULMEN_FIELD(blocks), "[sequences, heads, rows, columns]", 4, kRead, kRead, kMapped},
+      {FULMEN_FIELD(block_bits), "[blocks, queries, keys / 32]", 3, kRead, kRead, kMapped},
+      {FULMEN_FIELD(alibi_slopes), "[sequences, heads]", 2, kRead, kRead},
+      {FULMEN_FIELD(bias), kScoreAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(bias2), kScoreAxes, 4, kRead, kRead},
+      {FULMEN_FIELD(relative_bias), kTableAxes, 3, kRead, kRead},
+      {FULMEN_FIELD(position_offsets), "[sequences]", 1, kRead, kRead},
+      {FULMEN_FIELD(sinks), "[heads]", 1, kRead, kRead},
+      {FULMEN_FIELD(dropout_seed), "[2]", 1, kRead, kRead},
+      {FULMEN_FIELD(dropout_mask), kScoreAxes, 4, kRead, kRead},
+      {FULMEN_FIELD(weights), kScoreAxes, 4, kWrite, kNone},
+      {FULMEN_FIELD(dbias), kScoreAxes, 4, kNone, kWrite},
+      {FULMEN_FIELD(dbias2), kScoreAxes, 4, kNone, kWrite},
+      {FULMEN_FIELD(drelative_bias), kTableAxes, 3, kNone, kWrite},
+      {FULMEN_FIELD(dsinks), "[heads]", 1, kNone, kWrite},
+      {FULMEN_FIELD(q_tail), kTokenAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(k_tail), kTokenAxes, 4, kRead, kRead, kVectorised},
+      {FULMEN_FIELD(dq_tail), kTokenAxes, 4, kNone, kWrite, kVectorised},
+      {FULMEN_FIELD(dk_tail), kTokenAxes, 4, kNone, kWrite, kVectorised},
+      {FULMEN_FIELD(q_scales), kBlockAxes, 3, kRead, kRead},
+      {FULMEN_FIELD(k_scales), kBlockAxes, 3, kRead, kRead},
+      {FULMEN_FIELD(v_scales), kBlockAxes, 3, kRead, kRead},
+      {FULMEN_FIELD(dout_scales), kBlockAxes, 3, kNone, kRead},
   }};
 #undef FULMEN_FIELD
   return kFields;
@@ -94,7 +123,7 @@ bool is_empty(const fulmen_layout& layout) {
 }
 
 void normalise(const TensorField& field, Access access, fulmen_layout& layout) {
-  if (layout.dtype < FULMEN_FLOAT16 || layout.dtype > FULMEN_INT32) {
+  if (layout.dtype < FULMEN_FLOAT16 || layout.dtype > FULMEN_HIFLOAT8) {
     fail(FULMEN_INVALID_ARGUMENT, field.name, ".dtype is ", layout.dtype,
          ", which is not a fulmen_dtype.");
   }

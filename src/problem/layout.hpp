@@ -12,6 +12,12 @@ namespace fulmen {
 
 enum class Access { kNone, kRead, kWrite };
 
+enum class Kind {
+  kOther,
+  kVectorised,  // A GPU reads or writes it 16 bytes at a time, unless it is declared unaligned.
+  kMapped,      // Building the tile map reads it.
+};
+
 struct TensorField {
   const char* name;
   fulmen_layout fulmen_problem::*layout;
@@ -20,11 +26,12 @@ struct TensorField {
   int16_t rank;
   Access forward;
   Access backward;
+  Kind kind = Kind::kOther;
 
   Access access(int32_t pass) const { return pass == FULMEN_BACKWARD ? backward : forward; }
 };
 
-constexpr size_t kTensorFields = 17;
+constexpr size_t kTensorFields = 42;
 
 // Every layout of fulmen_problem, in its order.
 const std::array<TensorField, kTensorFields>& tensor_fields();

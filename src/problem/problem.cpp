@@ -6,12 +6,11 @@
 #include <string>
 
 #include "problem/error.hpp"
-#include "problem/layout.hpp"
+#include "problem/features.hpp"
+#include "problem/rules.hpp"
 
 namespace fulmen {
 namespace {
-
-constexpr fulmen_status kInvalid = FULMEN_INVALID_ARGUMENT;
 
 void check_pass_and_device(const fulmen_problem& p) {
   if (p.pass != FULMEN_FORWARD && p.pass != FULMEN_BACKWARD) {
@@ -41,30 +40,11 @@ void normalise_layouts(fulmen_problem& p) {
     }
     const Access access = field.access(p.pass);
     if (access == Access::kNone) {
-      fail(kInvalid, field.name, " belongs to the backward pass, but pass is FULMEN_FORWARD.");
+      fail(kInvalid, field.name,
+           p.pass == FULMEN_FORWARD ? " belongs to the backward pass, but pass is FULMEN_FORWARD."
+                                    : " belongs to the forward pass, but pass is FULMEN_BACKWARD.");
     }
     normalise(field, access, layout);
-  }
-}
-
-void require(const char* name, const fulmen_layout& layout, const char* by) {
-  if (!is_present(layout)) fail(kInvalid, name, " is absent, but ", by, " needs it.");
-}
-
-// The next two accept an absent tensor.
-void expect_dtype(const char* name, const fulmen_layout& layout, int32_t dtype,
-                  const char* reason = "") {
-  if (is_present(layout) && layout.dtype != dtype) {
-    fail(kInvalid, name, " is ", dtype_name(layout.dtype), ", but must be ", dtype_name(dtype),
-         reason, ".");
-  }
-}
-
-void expect_shape(const char* name, const fulmen_layout& layout, std::span<const int64_t> shape,
-                  const char* reason) {
-  if (is_present(layout) && !std::ranges::equal(shape_of(layout), shape)) {
-    fail(kInvalid, name, " has shape ", List{shape_of(layout)}, ", but must have shape ",
-         List{shape}, ": ", reason, ".");
   }
 }
 
@@ -72,8 +52,6 @@ std::string shapes_as_read(const fulmen_problem& p) {
   return concat(" Shapes were read as [batch, tokens, heads, dim]: q is ", List{shape_of(p.q)},
                 ", k is ", List{shape_of(p.k)}, " and v is ", List{shape_of(p.v)}, ".");
 }
-
-bool is_multiple(int64_t a, int64_t b) { return b == 0 ? a == 0 : a % b == 0; }
 
 void check_extents(const char* name, const fulmen_layout& layout, const fulmen_problem& p) {
   for (const Axis axis : {kBatch, kToken, kHead}) {
@@ -90,13 +68,15 @@ void check_extents(const char* name, const fulmen_layout& layout, const fulmen_p
   }
 }
 
+void expect_float_or_eight_bit(const char* name, const fulmen_layout& layout) {
+  if (!is_eight_bit(layout.dtype)) expect_float(name, layout, ", or a float of 8 bits");
+}
+
 void check_inputs(const fulmen_problem& p) {
   require("q", p.q, "attention");
   require("k", p.k, "attention");
   require("v", p.v, "attention");
-  if (p.q.dtype == FULMEN_INT32) {
-    fail(kInvalid, "q is int32, but must be float16, bfloat16 or float32.");
-  }
+  expect_float_or_eight_bit("q", p.q);
   expect_dtype("k", p.k, p.q.dtype, ", as q is");
   expect_dtype("v", p.v, p.q.dtype, ", as q is");
 
@@ -133,10 +113,16 @@ void check_statistic(const char* name, const fulmen_layout& layout, const fulmen
                "q's batch, heads and tokens");
 }
 
+void check_result_dtype(const char* name, const fulmen_layout& layout, const fulmen_problem& p) {
+  if (is_eight_bit(p.q.dtype)) return expect_float(name, layout);
+  if (layout.dtype != FULMEN_FLOAT32)
+    expect_dtype(name, layout, p.q.dtype, ", as q is, or float32");
+}
+
 void check_results(const fulmen_problem& p) {
   const auto& q = p.q.shape;
   require("out", p.out, "attention");
-  expect_dtype("out", p.out, p.q.dtype, ", as q is");
+  check_result_dtype("out", p.out, p);
   expect_shape("out", p.out, std::array{q[kBatch], q[kToken], q[kHead], p.v.shape[kDim]},
                "q's batch, tokens and heads, and v's head dim");
   check_statistic("lse", p.lse, p);
@@ -146,7 +132,6 @@ void check_results(const fulmen_problem& p) {
 
 void check_gradient(const char* name, const fulmen_layout& gradient, const fulmen_layout& of) {
   require(name, gradient, "the backward pass");
-  expect_dtype(name, gradient, of.dtype, ", as q is");
   expect_shape(name, gradient, shape_of(of), "that of the tensor whose gradient it is");
 }
 
@@ -155,6 +140,14 @@ void check_backward(const fulmen_problem& p) {
   check_gradient("dq", p.dq, p.q);
   check_gradient("dk", p.dk, p.k);
   check_gradient("dv", p.dv, p.v);
+  if (is_eight_bit(p.q.dtype)) {
+    expect_float_or_eight_bit("dout", p.dout);
+  } else {
+    expect_dtype("dout", p.dout, p.q.dtype, ", as q is");
+  }
+  check_result_dtype("dq", p.dq, p);
+  expect_dtype("dk", p.dk, p.dq.dtype, ", as dq is");
+  expect_dtype("dv", p.dv, p.dq.dtype, ", as dq is");
   check_statistic("dlse", p.dlse, p);
   if (is_present(p.row_max)) require("row_sum", p.row_sum, "a backward pass with row_max");
   if (is_present(p.row_sum)) require("row_max", p.row_max, "a backward pass with row_sum");
@@ -190,29 +183,9 @@ void check_packing(const fulmen_problem& p) {
   expect_shape("k_lengths", p.k_lengths, std::array{sequences}, "one entry fewer than k_offsets");
 }
 
-void check_ranges(const fulmen_problem& p) {
-  if (!is_present(p.key_ranges)) return;
-  expect_dtype("key_ranges", p.key_ranges, FULMEN_INT32);
-  const auto& shape = p.key_ranges.shape;
-  const auto broadcasts = [&](int axis, Axis q_axis) {
-    return shape[axis] == 1 || shape[axis] == p.q.shape[q_axis];
-  };
-  if (!broadcasts(0, kBatch) || !broadcasts(2, kToken) || shape[3] != 2) {
-    fail(kInvalid, "key_ranges has shape ", List{shape},
-         ", but must be [batch or 1, 1, queries or 1, 2], where q has a batch of ",
-         p.q.shape[kBatch], " and ", p.q.shape[kToken], " queries.");
-  }
-  if (shape[1] != 1) {
-    fail(FULMEN_UNSUPPORTED, "key_ranges has shape ", List{shape},
-         ", but ranges that differ by head are not supported: axis 1 must have extent 1.");
-  }
-}
-
 // Whether the bound hides anything.
 bool check_bound(const char* name, const fulmen_bound& bound) {
-  if (bound.anchor < FULMEN_UNBOUNDED || bound.anchor > FULMEN_TOP_LEFT) {
-    fail(kInvalid, name, ".anchor is ", bound.anchor, ", which is not a fulmen_anchor.");
-  }
+  check_anchor(name, bound);
   if (bound.anchor == FULMEN_UNBOUNDED && bound.distance != 0) {
     fail(kInvalid, name, ".distance is ", bound.distance, ", but ", name,
          ".anchor is FULMEN_UNBOUNDED. Set it to FULMEN_BOTTOM_RIGHT or FULMEN_TOP_LEFT.");
@@ -232,10 +205,10 @@ BandRule band_of(const fulmen_problem& p) {
   return band;
 }
 
-float scale_of(const fulmen_problem& p) {
+float scale_of(const Problem& p) {
   if (p.has_scale == 0) {
     if (p.scale != 0) fail(kInvalid, "scale is ", p.scale, ", but has_scale is 0. Set it to 1.");
-    return static_cast<float>(1 / std::sqrt(static_cast<double>(p.q.shape[kDim])));
+    return static_cast<float>(1 / std::sqrt(static_cast<double>(p.qk_dim)));
   }
   if (!std::isfinite(p.scale)) fail(kInvalid, "scale is ", p.scale, ", but must be finite.");
   return p.scale;
@@ -244,18 +217,9 @@ float scale_of(const fulmen_problem& p) {
 }  // namespace
 
 const char* dtype_name(int32_t dtype) {
-  switch (dtype) {
-    case FULMEN_FLOAT16:
-      return "float16";
-    case FULMEN_BFLOAT16:
-      return "bfloat16";
-    case FULMEN_FLOAT32:
-      return "float32";
-    case FULMEN_INT32:
-      return "int32";
-    default:
-      return "absent";
-  }
+  constexpr std::array kNames{"absent", "float16", "bfloat16",    "float32",     "int32",   "int64",
+                              "bool",   "bit",     "float8_e4m3", "float8_e5m2", "hifloat8"};
+  return kNames[dtype < 0 || dtype >= std::ssize(kNames) ? 0 : dtype];
 }
 
 Problem::Problem(const fulmen_problem& description) : fulmen_problem(description) {
@@ -265,9 +229,9 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   check_results(*this);
   if (is_backward()) check_backward(*this);
   check_packing(*this);
-  check_ranges(*this);
 
   dtype = q.dtype;
+  result_dtype = is_backward() ? dq.dtype : out.dtype;
   batch = static_cast<int32_t>(q.shape[kBatch]);
   queries = static_cast<int32_t>(q.shape[kToken]);
   keys = static_cast<int32_t>(k.shape[kToken]);
@@ -277,6 +241,7 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   v_dim = static_cast<int32_t>(v.shape[kDim]);
   sequences = is_packed() ? static_cast<int32_t>(q_offsets.shape[0] - 1) : batch;
   band = band_of(*this);
+  check_features(*this);
   scale = scale_of(*this);
 }
 

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "common/visibility.h"
+#include "common/dropout.h"
+#include "common/terms.h"
 #include "fulmen/fulmen.h"
 
 namespace fulmen {
@@ -17,8 +18,13 @@ constexpr int64_t kMaxHeadDim = 1024;
 
 inline bool is_present(const fulmen_layout& layout) { return layout.dtype != FULMEN_ABSENT; }
 
+inline bool is_eight_bit(int32_t dtype) { return dtype >= FULMEN_FLOAT8_E4M3; }
+
+// Of the element, or of the byte that holds it.
 inline int64_t element_bytes(int32_t dtype) {
-  return dtype == FULMEN_FLOAT16 || dtype == FULMEN_BFLOAT16 ? 2 : 4;
+  if (dtype == FULMEN_FLOAT16 || dtype == FULMEN_BFLOAT16) return 2;
+  if (dtype == FULMEN_FLOAT32 || dtype == FULMEN_INT32) return 4;
+  return dtype == FULMEN_INT64 ? 8 : 1;
 }
 
 const char* dtype_name(int32_t dtype);
@@ -29,21 +35,34 @@ struct Problem : fulmen_problem {
   // Throws a Failure that names the argument, the rule and the values received.
   explicit Problem(const fulmen_problem& description);
 
-  int32_t dtype;
+  int32_t dtype;         // Of q, k and v.
+  int32_t result_dtype;  // Of out or, in the backward pass, of dq, dk and dv.
   int32_t batch;
   int32_t queries;  // The extent of q's token axis: of all sequences together, if packed.
   int32_t keys;
   int32_t heads;
   int32_t kv_heads;
-  int32_t qk_dim;
+  int32_t qk_dim;  // With the tails.
   int32_t v_dim;
   int32_t sequences;  // The batch, unless packed.
   BandRule band;
-  // `scale` is filled in even where the caller left it to the default.
+  // The most queries and keys that the tensors over the scores allow a sequence.
+  int32_t most_queries;
+  int32_t most_keys;
+  // `scale`, `bias_scale` and `bias2_scale` are filled in where the caller left them to the
+  // default.
 
   bool is_backward() const { return pass == FULMEN_BACKWARD; }
   bool is_packed() const { return is_present(q_offsets); }
-  bool has_ranges() const { return is_present(key_ranges); }
+  bool has_tails() const { return is_present(q_tail); }
+  bool has_dropout() const { return dropout != 0; }
+  // Whether the masks need a tile map. One range for each query, shared by all heads, does not.
+  bool is_mapped() const {
+    return is_present(hidden_queries) || is_present(mask) || is_present(blocks) ||
+           (is_present(key_ranges) && (key_ranges.shape[1] != 1 || key_ranges.shape[3] != 2));
+  }
+  // Whether there is such a range and no map. With a map, it is one of the forms.
+  bool has_ranges() const { return is_present(key_ranges) && !is_mapped(); }
   int32_t group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
 
   Packing query_packing(const fulmen_arguments& a) const {
@@ -54,12 +73,19 @@ struct Problem : fulmen_problem {
     return {a.k_offsets, a.k_lengths, k_offsets.strides[0], k_lengths.strides[0], sequences, keys};
   }
   KeyRanges ranges(const fulmen_arguments& a) const {
+    if (!has_ranges()) return {};
     return {a.key_ranges, key_ranges.strides[0], key_ranges.strides[2], key_ranges.strides[3]};
   }
+  // The back end packs `mask` and `dropout_mask`, and adds them to these.
+  MaskForms forms(const fulmen_arguments& a) const;
+  Dropout dropout_of(const fulmen_arguments& a) const;
+  ScoreTerms terms(const fulmen_arguments& a) const;
 
   // Throws unless the pointers fit the layouts and the device, and, where the host can read them,
   // the offsets and lengths are valid.
   void check(const fulmen_arguments& arguments) const;
+  // The same for building the tile map, which needs only some of the pointers.
+  void check_for_map(const fulmen_arguments& arguments) const;
 };
 
 }  // namespace fulmen
