@@ -1,5 +1,11 @@
 # The problems, the reference and the ways to run them, which other tests use too.
-add_library(conformance_support STATIC array.cpp attention.cpp generator.cpp gpu.cpp reference.cpp)
+add_library(conformance_support STATIC
+  array.cpp attention.cpp case.cpp generator.cpp gpu.cpp number.cpp reference.cpp rows.cpp
+  tensors.cpp)
+# Only the reference and the tensors' elements take time to run.
+set_source_files_properties(case.cpp generator.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(array.cpp attention.cpp gpu.cpp number.cpp rows.cpp tensors.cpp
+  PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(conformance_support PUBLIC ..)
 target_compile_options(conformance_support PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
 target_include_directories(conformance_support PRIVATE

@@ -1,4 +1,5 @@
-// A strided tensor for tests. Whatever has not been set holds NaN, between the elements too.
+// A strided tensor for tests. Whatever has not been set has all its bits set, between the elements
+// too. That is NaN, except in HiFloat8.
 #pragma once
 
 #include <array>
@@ -7,21 +8,9 @@
 #include <vector>
 
 #include "conformance/dice.hpp"
-#include "fulmen/fulmen.h"
+#include "conformance/number.hpp"
 
 namespace fulmen::conformance {
-
-// The nearest value of the type, ties to even.
-double round_to(fulmen_dtype dtype, double x);
-
-// The largest relative error of round_to.
-double unit_roundoff(fulmen_dtype dtype);
-
-// The smallest positive value.
-double smallest(fulmen_dtype dtype);
-
-// The value of 16 bits of fp16 or bf16.
-double decode(fulmen_dtype dtype, uint16_t bits);
 
 using Index = std::array<int64_t, 4>;
 using Values = std::vector<double>;  // In the order of the indices, whatever the storage.
@@ -56,16 +45,14 @@ class Array {
   // Compares all of the memory, bit for bit.
   bool operator==(const Array&) const = default;
 
+  bool is_present() const { return dtype_ != FULMEN_ABSENT; }
+  fulmen_dtype dtype() const { return dtype_; }
   const Index& shape() const { return shape_; }
   fulmen_layout layout(int rank = 4) const;
-  void* data() { return bytes_.data() + origin_ * element_bytes(); }
   float* floats() { return static_cast<float*>(data()); }
-  int32_t* integers() { return static_cast<int32_t*>(data()); }
+  void* data() { return bytes_.data() + origin_ * bits_of_type(dtype_) / 8; }
 
  private:
-  int64_t element_bytes() const {
-    return dtype_ == FULMEN_FLOAT16 || dtype_ == FULMEN_BFLOAT16 ? 2 : 4;
-  }
   template <class Visit>
   void for_each(const Visit& visit) const;
 

@@ -1,25 +1,25 @@
 #include "conformance/attention.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <stdexcept>
 #include <utility>
 
+#include "conformance/tensors.hpp"
 #include "fulmen/fulmen.hpp"
 
 namespace fulmen::conformance {
 namespace {
 
-void print_list(std::ostream& text, const char* name, const std::vector<int32_t>& list) {
-  constexpr size_t kShown = 12;
-  if (!list.empty()) text << ", " << name;
-  for (size_t i = 0; i < std::min(list.size(), kShown); ++i) text << " " << list[i];
-  if (list.size() > kShown) text << " ...";
-}
-
-void print_bound(std::ostream& text, const char* name, fulmen_bound bound) {
-  if (bound.anchor == FULMEN_UNBOUNDED) return;
-  text << ", " << name << " " << bound.distance
-       << (bound.anchor == FULMEN_TOP_LEFT ? " from top left" : "");
+bool is_passed(const Field& field, const Case& c, fulmen_pass pass) {
+  if (field.array == &Attention::lse) return c.has_lse(pass);
+  if (field.array == &Attention::row_max || field.array == &Attention::row_sum) {
+    return c.has_max_and_sum(pass);
+  }
+  if (field.array == &Attention::dlse && !c.has_dlse) return false;
+  if (field.role == Field::kForwardResult) return pass == FULMEN_FORWARD;
+  return field.role < Field::kBackwardInput || pass == FULMEN_BACKWARD;
 }
 
 }  // namespace
@@ -37,147 +37,149 @@ std::vector<std::string> instruction_sets() {
   return sets;
 }
 
-std::ostream& operator<<(std::ostream& text, const Case& c) {
-  text << std::array{"", "fp16", "bf16", "fp32"}.at(c.dtype) << ", batch " << c.batch << ", "
-       << c.queries << " x " << c.keys << ", heads " << c.heads << "/" << c.kv_heads << ", dims "
-       << c.qk_dim << "/" << c.v_dim;
-  print_bound(text, "left", c.left);
-  print_bound(text, "right", c.right);
-  if (c.scale) text << ", scale " << *c.scale;
-  if (c.score_shift) text << ", scores shifted by " << *c.score_shift;
-  print_list(text, "q_offsets", c.q_offsets);
-  print_list(text, "k_offsets", c.k_offsets);
-  print_list(text, "q_lengths", c.q_lengths);
-  print_list(text, "k_lengths", c.k_lengths);
-  print_list(text, "ranges", c.ranges);
-  for (const auto& [is_set, name] : {std::pair{c.has_dlse, "dlse"},
-                                     {c.from_lse, "from lse"},
-                                     {!c.has_backward(), "forward only"},
-                                     {c.deterministic, "deterministic"},
-                                     {c.mixed_storage, "mixed storage"},
-                                     {c.broadcast, "broadcast"},
-                                     {c.poison != Poison::kNone, "poisoned rows"}}) {
-    if (is_set) text << ", " << name;
+std::span<const Field> fields() {
+#define FIELD(name, rank, role)                                                             \
+  Field {                                                                                   \
+#name, &Attention::name, &fulmen_problem::name, offsetof(fulmen_arguments, name), rank, \
+        Field::role                                                                         \
   }
-  return text;
+  static constexpr std::array kFields{
+      FIELD(q, 4, kInput),
+      FIELD(k, 4, kInput),
+      FIELD(v, 4, kInput),
+      FIELD(q_tail, 4, kInput),
+      FIELD(k_tail, 4, kInput),
+      FIELD(bias, 4, kInput),
+      FIELD(bias2, 4, kInput),
+      FIELD(dropout_mask, 4, kInput),
+      FIELD(relative_bias, 3, kInput),
+      FIELD(q_scales, 3, kInput),
+      FIELD(k_scales, 3, kInput),
+      FIELD(v_scales, 3, kInput),
+      FIELD(alibi_slopes, 2, kInput),
+      FIELD(position_offsets, 1, kInput),
+      FIELD(sinks, 1, kInput),
+      FIELD(dropout_seed, 1, kInput),
+      FIELD(q_offsets, 1, kMask),
+      FIELD(k_offsets, 1, kMask),
+      FIELD(q_lengths, 1, kMask),
+      FIELD(k_lengths, 1, kMask),
+      FIELD(key_ranges, 4, kMask),
+      FIELD(hidden_queries, 4, kMask),
+      FIELD(mask, 4, kMask),
+      FIELD(blocks, 4, kMask),
+      FIELD(block_bits, 3, kMask),
+      FIELD(out, 4, kSaved),
+      FIELD(lse, 3, kSaved),
+      FIELD(row_max, 3, kSaved),
+      FIELD(row_sum, 3, kSaved),
+      FIELD(weights, 4, kForwardResult),
+      FIELD(dout, 4, kBackwardInput),
+      FIELD(dlse, 3, kBackwardInput),
+      FIELD(dout_scales, 3, kBackwardInput),
+      FIELD(dq, 4, kGradient),
+      FIELD(dk, 4, kGradient),
+      FIELD(dv, 4, kGradient),
+      FIELD(dq_tail, 4, kGradient),
+      FIELD(dk_tail, 4, kGradient),
+      FIELD(dbias, 4, kGradient),
+      FIELD(dbias2, 4, kGradient),
+      FIELD(drelative_bias, 3, kGradient),
+      FIELD(dsinks, 1, kGradient),
+  };
+#undef FIELD
+  return kFields;
 }
 
-Attention::Attention(Case description) : c(std::move(description)) {
-  Dice dice(c.seed);
-  const auto blank = [&](fulmen_dtype dtype, Index shape) {
-    return Array(dtype, shape, c.mixed_storage ? draw_storage(dice) : Storage{});
-  };
-  const auto noise = [&](fulmen_dtype dtype, Index shape) {
-    Array array = blank(dtype, shape);
-    for (int axis = 0; axis < 4; ++axis) {
-      if (c.broadcast && dice.one_in(axis % 2 == 0 ? 3 : 12)) array.broadcast(axis);
-    }
-    array.fill([&](Index /*index*/) { return static_cast<int32_t>(dice.bits()) * 0x1p-30; });
-    return array;
-  };
-  const auto integers = [&](const std::vector<int32_t>& values, Index shape) {
-    if (values.empty()) return Array();
-    Array array = blank(FULMEN_INT32, shape);
-    array.assign({values.begin(), values.end()});
-    return array;
-  };
-  const auto list = [&](const std::vector<int32_t>& values) {
-    return integers(values, {std::ssize(values), 1, 1, 1});
-  };
-  const Index statistics{c.batch, c.heads, c.queries, 1};
-  q = noise(c.dtype, {c.batch, c.queries, c.heads, c.qk_dim});
-  k = noise(c.dtype, {c.batch, c.keys, c.kv_heads, c.qk_dim});
-  v = noise(c.dtype, {c.batch, c.keys, c.kv_heads, c.v_dim});
-  dout = noise(c.dtype, {c.batch, c.queries, c.heads, c.v_dim});
-  dlse = noise(FULMEN_FLOAT32, statistics);
-  out = blank(c.dtype, dout.shape());
-  lse = blank(FULMEN_FLOAT32, statistics);
-  row_max = blank(FULMEN_FLOAT32, statistics);
-  row_sum = blank(FULMEN_FLOAT32, statistics);
-  dq = blank(c.dtype, q.shape());
-  dk = blank(c.dtype, k.shape());
-  dv = blank(c.dtype, v.shape());
-  q_offsets = list(c.q_offsets);
-  k_offsets = list(c.k_offsets);
-  q_lengths = list(c.q_lengths);
-  k_lengths = list(c.k_lengths);
-  key_ranges = integers(c.ranges,
-                        {c.ranges_by_batch ? c.batch : 1, 1, c.ranges_by_query ? c.queries : 1, 2});
-  if (c.score_shift) {
-    constexpr double kFactor = 32;
-    q.fill([&](Index i) { return i[3] == 0 ? kFactor : dice.between(-2, 2); });
-    k.fill([&](Index i) { return i[3] == 0 ? *c.score_shift / kFactor : dice.between(-2, 2); });
-  }
+char* Field::pointer(const fulmen_arguments& arguments) const {
+  char* data = nullptr;
+  std::memcpy(&data, reinterpret_cast<const char*>(&arguments) + pointer_offset, sizeof data);
+  return data;
 }
+
+void Field::point(fulmen_arguments& arguments, void* data) const {
+  std::memcpy(reinterpret_cast<char*>(&arguments) + pointer_offset, &data, sizeof data);
+}
+
+Attention::Attention(Case description) : c(std::move(description)) { make_tensors(*this); }
 
 void Attention::make_ramp() {
   q.fill([](Index /*index*/) { return 0; });
   v.fill([](Index index) { return static_cast<double>(index[1] + 1); });
 }
 
-fulmen_problem Attention::problem(fulmen_pass pass) const {
-  fulmen_problem p{};
-  p.size = sizeof p;
-  p.pass = pass;
+fulmen_problem Attention::map_problem() const {
+  Problem p;
   p.threads = c.threads;
   p.q = q.layout();
   p.k = k.layout();
   p.v = v.layout();
   p.out = out.layout();
-  if (c.has_lse(pass)) p.lse = lse.layout(3);
-  if (c.has_max_and_sum(pass)) {
-    p.row_max = row_max.layout(3);
-    p.row_sum = row_sum.layout(3);
+  for (const Field& field : fields()) {
+    if (field.role == Field::kMask) p.*field.layout = (this->*field.array).layout(field.rank);
   }
-  if (pass == FULMEN_BACKWARD) {
-    p.dout = dout.layout();
-    if (c.has_dlse) p.dlse = dlse.layout(3);
-    p.dq = dq.layout();
-    p.dk = dk.layout();
-    p.dv = dv.layout();
-  }
-  p.q_offsets = q_offsets.layout(1);
-  p.k_offsets = k_offsets.layout(1);
-  p.q_lengths = q_lengths.layout(1);
-  p.k_lengths = k_lengths.layout(1);
-  p.left = c.left;
-  p.right = c.right;
-  p.key_ranges = key_ranges.layout();
-  p.deterministic = c.deterministic ? 1 : 0;
-  p.has_scale = c.scale ? 1 : 0;
-  p.scale = c.scale.value_or(0);
+  p.block_queries = c.blocks.queries;
+  p.block_keys = c.blocks.keys;
+  p.has_tile_map = c.has_tile_map ? 1 : 0;
   return p;
 }
 
-fulmen_arguments Attention::arguments(fulmen_pass pass) {
-  fulmen_arguments a{};
-  a.size = sizeof a;
-  a.q = q.data();
-  a.k = k.data();
-  a.v = v.data();
-  a.out = out.data();
-  if (c.has_lse(pass)) a.lse = lse.floats();
-  if (c.has_max_and_sum(pass)) {
-    a.row_max = row_max.floats();
-    a.row_sum = row_sum.floats();
+fulmen_arguments Attention::map_arguments() {
+  Arguments a;
+  for (const Field& field : fields()) {
+    if (field.role == Field::kMask) field.point(a, (this->*field.array).data());
   }
-  if (pass == FULMEN_BACKWARD) {
-    a.dout = dout.data();
-    if (c.has_dlse) a.dlse = dlse.floats();
-    a.dq = dq.data();
-    a.dk = dk.data();
-    a.dv = dv.data();
-  }
-  a.q_offsets = q_offsets.integers();
-  a.k_offsets = k_offsets.integers();
-  a.q_lengths = q_lengths.integers();
-  a.k_lengths = k_lengths.integers();
-  a.key_ranges = key_ranges.integers();
+  a.tile_map = tile_map.empty() ? nullptr : tile_map.data();
+  a.tile_map_bytes = tile_map.size();
   a.parallel_for = parallel_for;
   return a;
 }
 
-void Attention::forward() { run(problem(FULMEN_FORWARD), arguments(FULMEN_FORWARD)); }
+fulmen_problem Attention::problem(fulmen_pass pass) const {
+  fulmen_problem p = map_problem();
+  p.pass = pass;
+  for (const Field& field : fields()) {
+    if (is_passed(field, c, pass)) p.*field.layout = (this->*field.array).layout(field.rank);
+  }
+  p.left = c.left;
+  p.right = c.right;
+  p.deterministic = c.deterministic ? 1 : 0;
+  p.has_scale = c.scale ? 1 : 0;
+  p.scale = c.scale.value_or(0);
+  p.softcap = c.softcap;
+  p.alibi = c.alibi.value_or(FULMEN_ALIBI_LINEAR);
+  p.bias_scale = c.bias.scale;
+  p.bias2_scale = c.bias2.scale;
+  p.relative_center = c.relative_bias.center;
+  p.origin = c.origin;
+  p.dropout = c.dropout;
+  p.q_scale_block = c.q_scales.block;
+  p.k_scale_block = c.k_scales.block;
+  p.v_scale_block = c.v_scales.block;
+  if (pass == FULMEN_BACKWARD) p.dout_scale_block = c.dout_scales.block;
+  return p;
+}
+
+fulmen_arguments Attention::arguments(fulmen_pass pass) {
+  fulmen_arguments a = map_arguments();
+  for (const Field& field : fields()) {
+    if (is_passed(field, c, pass)) field.point(a, (this->*field.array).data());
+  }
+  if (!c.has_seed_tensor) {
+    a.seed = c.dropout_seed;
+    a.seed_offset = c.dropout_offset;
+  }
+  return a;
+}
+
+void Attention::forward() {
+  if (c.has_tile_map) {
+    const Plan plan(map_problem());
+    tile_map.assign(plan.tile_map_bytes(), 0xa5);
+    plan.build_tile_map(map_arguments());
+  }
+  run(problem(FULMEN_FORWARD), arguments(FULMEN_FORWARD));
+}
 
 void Attention::backward() { run(problem(FULMEN_BACKWARD), arguments(FULMEN_BACKWARD)); }
 

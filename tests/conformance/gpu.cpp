@@ -57,23 +57,57 @@ class Pool {
 
 // Moves a tensor to the device: just the bytes from its first element to its last, and as far off a
 // 16-byte boundary as they were.
-template <class T>
-void move(const fulmen_layout& layout, T*& pointer, int device, std::list<Mirror>& mirrors) {
-  if (pointer == nullptr) return;
-  const int64_t element = layout.dtype == FULMEN_FLOAT16 || layout.dtype == FULMEN_BFLOAT16 ? 2 : 4;
+char* move(const fulmen_layout& layout, char* pointer, int device, std::list<Mirror>& mirrors) {
+  if (pointer == nullptr) return nullptr;
+  const int64_t bits = bits_of_type(layout.dtype);
   int64_t begin = 0;
-  int64_t end = element;
+  int64_t end = bits;
   for (int axis = 0; axis < layout.rank; ++axis) {
-    if (layout.shape[axis] == 0) {
-      pointer = nullptr;
-      return;
-    }
-    const int64_t reach = (layout.shape[axis] - 1) * layout.strides[axis] * element;
+    if (layout.shape[axis] == 0) return nullptr;
+    const int64_t reach = (layout.shape[axis] - 1) * layout.strides[axis] * bits;
     (reach < 0 ? begin : end) += reach;
   }
-  const uintptr_t lowest = reinterpret_cast<uintptr_t>(pointer) + begin;
-  mirrors.emplace_back(reinterpret_cast<void*>(lowest), end - begin, lowest % 16, device);
-  pointer = reinterpret_cast<T*>(mirrors.back().data() - begin);
+  const int64_t below = (7 - begin) / 8;
+  const size_t offset = reinterpret_cast<uintptr_t>(pointer - below) % 16;
+  return mirrors.emplace_back(pointer - below, below + (end + 7) / 8, offset, device).data() +
+         below;
+}
+
+// Calls the library with copies of all that the arguments point to, and waits for the device.
+void call_with_copies(const fulmen_problem& problem, fulmen_arguments a, const Turn& turn,
+                      const std::function<void(const fulmen_arguments&)>& call) {
+  const int device = problem.device_index;
+  std::list<Mirror> mirrors;
+  for (const Field& field : fields()) {
+    field.point(a, move(problem.*field.layout, field.pointer(a), device, mirrors));
+  }
+  if (a.tile_map_bytes > 0) {
+    a.tile_map = mirrors.emplace_back(a.tile_map, a.tile_map_bytes, 16, device).data();
+  }
+  int32_t status = 0;
+  a.status =
+      reinterpret_cast<int32_t*>(mirrors.emplace_back(&status, sizeof status, 0, device).data());
+  std::vector<uint8_t> workspace(a.workspace_bytes, kPoison);
+  if (!workspace.empty()) {
+    a.workspace = mirrors.emplace_back(workspace.data(), workspace.size(), 3, device).data();
+  }
+  const auto kernels = [&] {
+    call(a);
+    gpu::check(gpu::driver().cuStreamSynchronize(nullptr), "run the kernels");
+  };
+  turn ? turn(kernels) : kernels();
+  for (const Mirror& mirror : mirrors) mirror.copy_back();
+  if (status != 0) throw std::runtime_error(concat("the status word is ", status));
+}
+
+void build_tile_map(Attention& attention, int device, const Turn& turn) {
+  fulmen_problem problem = attention.map_problem();
+  problem.device = FULMEN_CUDA;
+  problem.device_index = device;
+  const Plan plan(problem);
+  attention.tile_map.assign(plan.tile_map_bytes(), 0xa5);
+  call_with_copies(problem, attention.map_arguments(), turn,
+                   [&](const fulmen_arguments& copies) { plan.build_tile_map(copies); });
 }
 
 }  // namespace
@@ -123,41 +157,10 @@ std::string run_on_gpu(Attention& attention, fulmen_pass pass, int device, const
   const gpu::DeviceScope scope(device);
   const fulmen_problem p = gpu_problem(attention, pass, device);
   const Plan plan(p);
+  if (pass == FULMEN_FORWARD && attention.c.has_tile_map) build_tile_map(attention, device, turn);
   fulmen_arguments a = attention.arguments(pass);
-  std::list<Mirror> mirrors;
-  move(p.q, a.q, device, mirrors);
-  move(p.k, a.k, device, mirrors);
-  move(p.v, a.v, device, mirrors);
-  move(p.out, a.out, device, mirrors);
-  move(p.lse, a.lse, device, mirrors);
-  move(p.row_max, a.row_max, device, mirrors);
-  move(p.row_sum, a.row_sum, device, mirrors);
-  move(p.dout, a.dout, device, mirrors);
-  move(p.dlse, a.dlse, device, mirrors);
-  move(p.dq, a.dq, device, mirrors);
-  move(p.dk, a.dk, device, mirrors);
-  move(p.dv, a.dv, device, mirrors);
-  move(p.q_offsets, a.q_offsets, device, mirrors);
-  move(p.k_offsets, a.k_offsets, device, mirrors);
-  move(p.q_lengths, a.q_lengths, device, mirrors);
-  move(p.k_lengths, a.k_lengths, device, mirrors);
-  move(p.key_ranges, a.key_ranges, device, mirrors);
-
-  int32_t status = 0;
-  a.status =
-      reinterpret_cast<int32_t*>(mirrors.emplace_back(&status, sizeof status, 0, device).data());
   a.workspace_bytes = plan.workspace_bytes();
-  std::vector<uint8_t> workspace(a.workspace_bytes, kPoison);
-  if (!workspace.empty()) {
-    a.workspace = mirrors.emplace_back(workspace.data(), workspace.size(), 3, device).data();
-  }
-  const auto kernels = [&] {
-    plan.run(a);
-    gpu::check(gpu::driver().cuStreamSynchronize(nullptr), "run the kernels");
-  };
-  turn ? turn(kernels) : kernels();
-  for (const Mirror& mirror : mirrors) mirror.copy_back();
-  if (status != 0) throw std::runtime_error(concat("the status word is ", status));
+  call_with_copies(p, a, turn, [&](const fulmen_arguments& copies) { plan.run(copies); });
 
   const fulmen_plan_info info = plan.describe();
   return concat(info.backend, " ", info.kernel);

@@ -43,7 +43,8 @@ fulmen_problem gpu_problem(const Attention& attention, fulmen_pass pass, int dev
 using Turn = std::function<void(const std::function<void()>& kernels)>;
 
 // Runs one pass through the C ABI, on copies of the tensors and a workspace full of NaN. Returns
-// the back end and kernel that ran, and throws if the library or the device fails.
+// the back end and kernel that ran, and throws if the library or the device fails. The forward pass
+// builds the tile map, if the case has one.
 std::string run_on_gpu(Attention& attention, fulmen_pass pass, int device = 0,
                        const Turn& turn = {});
 

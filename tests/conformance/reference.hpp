@@ -7,7 +7,7 @@
 
 namespace fulmen::conformance {
 
-// Sets to NaN the input rows that the case's `poison` names.
+// Sets to NaN the input rows, and the elements of the biases, that the case's `poison` names.
 void poison_unused_rows(Attention& attention);
 
 // Where plain attention is taken to run.

@@ -27,16 +27,19 @@ void require(bool holds, const std::string& otherwise) {
 }
 
 std::vector<Array> inputs_of(const Attention& a, fulmen_pass pass) {
-  std::vector inputs{a.q,         a.k,         a.v,         a.q_offsets,
-                     a.k_offsets, a.q_lengths, a.k_lengths, a.key_ranges};
-  if (pass == FULMEN_BACKWARD) {
-    inputs.insert(inputs.end(), {a.out, a.lse, a.row_max, a.row_sum, a.dout, a.dlse});
+  std::vector<Array> inputs;
+  for (const Field& field : fields()) {
+    if (!field.is_written_by(pass) && field.role != Field::kGradient)
+      inputs.push_back(a.*field.array);
   }
   return inputs;
 }
 
-std::vector<Array> outputs_of(const Attention& a) {
-  return {a.out, a.lse, a.row_max, a.row_sum, a.dq, a.dk, a.dv};
+void require_same_bits(const Attention& a, const Attention& b) {
+  for (const Field& field : fields()) {
+    require(a.*field.array == b.*field.array,
+            concat("a deterministic run did not repeat ", field.name));
+  }
 }
 
 class Runner {
@@ -103,17 +106,13 @@ class Runner {
     begin(number, "drawing");
     Attention attention(case_of(number));
     poison_unused_rows(attention);
-    if (attention.c.deterministic && suite_.backend == Backend::kPortable) {
-      expect_backward_refused(attention);
-      attention.c.deterministic = false;
-    }
     std::optional<Attention> twin;
     if (attention.c.deterministic) twin = attention;
 
     const std::vector<std::string> kernels = run_passes(number, attention);
     if (twin) {
       run_passes(number, *twin);
-      require(outputs_of(*twin) == outputs_of(attention), "a deterministic run did not repeat");
+      require_same_bits(*twin, attention);
     }
     begin(number, "the reference");
     const Device device = suite_.backend == Backend::kCpu ? Device::kCpu : Device::kGpu;
@@ -124,15 +123,6 @@ class Runner {
     for (const std::string& kernel : kernels) ++kernels_[kernel];
   }
 
-  void expect_backward_refused(const Attention& attention) const {
-    if (!attention.c.has_backward()) return;
-    const fulmen_problem problem = gpu_problem(attention, FULMEN_BACKWARD, suite_.device);
-    fulmen_plan* plan = nullptr;
-    const fulmen_status status = fulmen_plan_create(&problem, &plan);
-    fulmen_plan_destroy(plan);
-    require(status == FULMEN_UNSUPPORTED, "the portable backward pass took `deterministic`");
-  }
-
   // Returns the names of the GPU kernels that had work to do.
   std::vector<std::string> run_passes(int number, Attention& attention) {
     const Case& c = attention.c;
@@ -140,14 +130,16 @@ class Runner {
     for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
       if (pass == FULMEN_BACKWARD && !c.has_backward()) break;
       const std::vector<Array> inputs = inputs_of(attention, pass);
+      const std::vector<uint8_t> map = attention.tile_map;
       if (is_gpu()) {
         const std::string kernel = run_gpu_pass(number, attention, pass);
         if (c.has_work()) kernels.push_back(kernel);
       } else {
         begin(number, pass == FULMEN_FORWARD ? "the forward pass" : "the backward pass");
-        conformance::run(attention.problem(pass), attention.arguments(pass));
+        pass == FULMEN_FORWARD ? attention.forward() : attention.backward();
       }
       require(inputs_of(attention, pass) == inputs, "an input was written");
+      require(pass == FULMEN_FORWARD || attention.tile_map == map, "the tile map was written");
     }
     return kernels;
   }

@@ -42,6 +42,7 @@ configure_file(emulate.in emulate @ONLY
 # These link no driver, so they run on whichever one they find.
 add_executable(attend tests/attend.cpp)
 target_link_libraries(attend PRIVATE conformance_support fulmen_objects)
+target_compile_options(attend PRIVATE -O0)
 add_dependencies(attend emulator_driver emulator_nvrtc)
 
 add_executable(gpu_test
