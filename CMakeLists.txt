@@ -28,7 +28,9 @@ add_library(fulmen_objects OBJECT
   src/gpu/device.cpp
   src/gpu/driver.cpp
   src/gpu/features.cpp
+  src/gpu/helper_programs.cpp
   src/gpu/launch.cpp
+  src/gpu/masks.cpp
   src/gpu/nvrtc.cpp
   src/gpu/operand.cpp
   src/gpu/pass.cpp

@@ -329,7 +329,7 @@ FULMEN_API fulmen_status fulmen_plan_tile_map_bytes(const fulmen_plan* plan, siz
 /* Writes arguments->tile_map, for a plan with has_tile_map. It takes the arguments of a run, but
  * needs no workspace and no tensors but the masks, offsets and lengths. Until one of those changes,
  * the map serves both passes of every problem on that device with the same batch, tokens, heads,
- * offsets, lengths and masks. The band may differ. */
+ * offsets, lengths and masks, in the same layouts. The band may differ. */
 FULMEN_API fulmen_status fulmen_plan_build_tile_map(const fulmen_plan* plan,
                                                     const fulmen_arguments* arguments);
 

@@ -2,15 +2,10 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "common/utility_parameters.h"
+#include "common/grid.cuh"
 #include "ptx/sync.cuh"
 
 namespace fulmen {
-
-FULMEN_INLINE int64_t thread_in_grid() {
-  return int64_t{blockIdx.x} * kUtilityThreads + threadIdx.x;
-}
-FULMEN_INLINE int64_t threads_in_grid() { return int64_t{gridDim.x} * kUtilityThreads; }
 
 template <class T>
 FULMEN_INLINE void copy_rows(const CopyParameters& p) {

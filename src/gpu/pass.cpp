@@ -10,16 +10,11 @@ bool is_uneven(const Problem& p) {
          band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
-std::string arch_of(const DeviceProperties& device) {
-  return concat("sm_", device.major, device.minor, device.major == 9 ? "a" : "");
-}
-
-Program utility_program(const std::string& arch) {
-  return {"utility", "#include \"common/utility.cuh\"\n", arch};
-}
-
 Pass::Pass(const Problem& problem)
-    : Plan(problem), device_(device_properties(problem.device_index)) {}
+    : Plan(problem), device_(device_properties(problem.device_index)) {
+  if (problem.is_mapped() && has_work()) map_.emplace(this->problem());
+  if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
+}
 
 void Pass::prepare() const { load_once(DeviceScope(problem().device_index)); }
 
@@ -29,6 +24,15 @@ void Pass::run(const fulmen_arguments& arguments) const {
   if (has_work()) repack_and_attend(arguments, stream_counters(scope, arguments.stream));
   // Last, since a repacked output is copied whole.
   if (leaves_tokens_uncovered()) clear_uncovered(arguments);
+}
+
+void Pass::build_tile_map(const fulmen_arguments& arguments) const {
+  const DeviceScope scope(problem().device_index);
+  if (map_) map_->build(MaskKernels::load(scope, device_), arguments, arguments.tile_map);
+}
+
+void* Pass::map_memory(const fulmen_arguments& arguments) const {
+  return builds_map() ? static_cast<char*>(arguments.workspace) + map_offset_ : arguments.tile_map;
 }
 
 void Pass::load_once(const DeviceScope& scope) const {
@@ -41,6 +45,8 @@ void Pass::load_once(const DeviceScope& scope) const {
   if (has_work()) {
     load_kernels(scope);
     reserve_counters(scope);
+    if (map_ || is_present(problem().dropout_mask))
+      mask_kernels_ = MaskKernels::load(scope, device_);
     if (!repacked_.empty()) copy_kernel_ = load_utility("fulmen_copy");
   }
   if (leaves_tokens_uncovered()) clear_kernel_ = load_utility("fulmen_clear_uncovered");
@@ -60,6 +66,8 @@ Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
 
 void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const {
   const bool is_backward = problem().is_backward();
+  if (map_ && builds_map()) map_->build(mask_kernels_, a, map_memory(a));
+  dropout_mask_.pack(mask_kernels_, a.dropout_mask, a.workspace, a.stream);
   copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}});
   if (is_backward) copy_in(a, {{out_, a.out}, {dout_, a.dout}});
   attend(a, counter);
@@ -88,7 +96,7 @@ void Pass::copy_out(const fulmen_arguments& arguments, std::initializer_list<Bou
 
 void Pass::copy(const CopyParameters& parameters, void* stream) const {
   const int64_t rows = int64_t{parameters.batch} * parameters.tokens * parameters.heads;
-  launch(copy_kernel_, utility_blocks(rows * kCopyLanes), stream, &parameters);
+  launch(copy_kernel_, utility_blocks(device_, rows * kCopyLanes), stream, &parameters);
 }
 
 void Pass::name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
@@ -120,13 +128,8 @@ void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
   name_outputs(arguments, of_queries, of_keys);
   // A warp for each token, as far as the grid goes.
   const int64_t tokens = int64_t{p.batch} * greater(p.queries, p.keys);
-  launch(clear_kernel_, utility_blocks(lesser(tokens, kMaxExtent) * 32), arguments.stream,
+  launch(clear_kernel_, utility_blocks(device_, lesser(tokens, kMaxExtent) * 32), arguments.stream,
          &parameters);
-}
-
-uint32_t Pass::utility_blocks(int64_t threads) const {
-  const int64_t resident = int64_t{multiprocessors()} * 2048 / kUtilityThreads;
-  return clamp<int64_t>(ceil_div<int64_t>(threads, kUtilityThreads), 1, resident);
 }
 
 Geometry Pass::geometry(const fulmen_arguments& arguments) const {
@@ -142,7 +145,13 @@ Geometry Pass::geometry(const fulmen_arguments& arguments) const {
 
 FeatureParameters Pass::feature_parameters(const fulmen_arguments& arguments) const {
   const Problem& p = problem();
-  return {p.forms(arguments), {}, p.terms(arguments), p.dropout_of(arguments)};
+  FeatureParameters parameters{{}, {}, p.terms(arguments), p.dropout_of(arguments)};
+  parameters.dropout.given = dropout_mask_.bits(arguments.workspace);
+  if (map_) {
+    parameters.forms = map_->forms(arguments, map_memory(arguments));
+    parameters.map = map_->planes(map_memory(arguments));
+  }
+  return parameters;
 }
 
 RowValues Pass::row_values(const fulmen_layout& layout, const float* data) {

@@ -4,12 +4,15 @@
 #include <atomic>
 #include <initializer_list>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "common/features.h"
 #include "common/schedule.h"
 #include "gpu/device.hpp"
 #include "gpu/features.hpp"
+#include "gpu/helper_programs.hpp"
+#include "gpu/masks.hpp"
 #include "gpu/operand.hpp"
 #include "plan/plan.hpp"
 
@@ -18,16 +21,13 @@ namespace fulmen::gpu {
 // Whether the tiles of a head can differ in how much work they are.
 bool is_uneven(const Problem& problem);
 
-// The architecture that NVRTC compiles for, as "sm_86".
-std::string arch_of(const DeviceProperties& device);
-
-Program utility_program(const std::string& arch);
-
 class Pass : public Plan {
  public:
   size_t workspace_bytes() const final { return workspace_.bytes(); }
   void prepare() const final;
   void run(const fulmen_arguments& arguments) const final;
+  size_t tile_map_bytes() const final { return map_ ? map_->bytes() : 0; }
+  void build_tile_map(const fulmen_arguments& arguments) const final;
 
  protected:
   explicit Pass(const Problem& problem);
@@ -84,7 +84,8 @@ class Pass : public Plan {
   void copy(const CopyParameters& parameters, void* stream) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
   bool leaves_tokens_uncovered() const { return problem().is_packed() || !has_work(); }
-  uint32_t utility_blocks(int64_t threads) const;
+  bool builds_map() const { return map_ && problem().has_tile_map == 0; }
+  void* map_memory(const fulmen_arguments& arguments) const;
 
   const DeviceProperties& device_;
   WorkspaceLayout workspace_;
@@ -97,9 +98,13 @@ class Pass : public Plan {
   Operand dq_ = make_operand("dq", problem().dq);
   Operand dk_ = make_operand("dk", problem().dk);
   Operand dv_ = make_operand("dv", problem().dv);
+  PackedTensor dropout_mask_{problem().dropout_mask, false, workspace_};
+  std::optional<MaskMap> map_;
+  size_t map_offset_ = 0;
 
   mutable std::mutex loading_;
   mutable std::atomic<bool> loaded_ = false;
+  mutable MaskKernels mask_kernels_;
   mutable Kernel copy_kernel_;
   mutable Kernel clear_kernel_;
 };
