@@ -12,6 +12,8 @@
 namespace fulmen {
 
 FULMEN_INLINE int row_in_warp(int row) { return ptx::lane() / 4 + 8 * row; }
+// Of the n-th of the thread's values in a row.
+FULMEN_INLINE int column_in_warp(int n) { return n / 2 * 8 + 2 * (ptx::lane() % 4) + n % 2; }
 
 template <int kColumns>
 struct Accumulator {
@@ -20,8 +22,13 @@ struct Accumulator {
 
   float x[kSize];
 
-  // The n-th of the thread's values in a row is in column 8 (n / 2) + 2 (lane % 4) + n % 2.
   FULMEN_INLINE float& at(int row, int n) { return x[n / 2 * 4 + 2 * row + n % 2]; }
+
+  // Calls use(row, n, value) for each value.
+  FULMEN_INLINE void for_each(const auto& use) {
+    UNROLLED
+    for (int i = 0; i < kSize; ++i) use(i / 2 % 2, i / 4 * 2 + i % 2, x[i]);
+  }
 
   FULMEN_INLINE void clear() {
     UNROLLED
@@ -51,6 +58,13 @@ FULMEN_INLINE Operand<kColumns> narrow(const Accumulator<kColumns>& wide) {
     result.x[i] = ptx::pack<kElement>(wide.x[2 * i], wide.x[2 * i + 1]);
   }
   return result;
+}
+
+// In the terms of Accumulator::at.
+template <Element kElement, int kColumns>
+FULMEN_INLINE float widen(const Operand<kColumns>& narrow, int row, int n) {
+  const float2 pair = ptx::unpack<kElement>(narrow.x[n / 2 * 2 + row]);
+  return n % 2 == 0 ? pair.x : pair.y;
 }
 
 FULMEN_INLINE float row_max(float x) {
@@ -86,6 +100,17 @@ FULMEN_INLINE void store_row(uint16_t* to, int columns, const Operand<kColumns>&
     }
     const int column = first + 8 * lane;
     if (column < columns) *reinterpret_cast<uint4*>(to + column) = {x[0], x[1], x[2], x[3]};
+  }
+}
+
+// The same in fp32.
+template <int kColumns>
+FULMEN_INLINE void store_row(float* to, int columns, const Accumulator<kColumns>& values, int row) {
+  UNROLLED
+  for (int group = 0; group < kColumns / 8; ++group) {
+    const int column = column_in_warp(2 * group);
+    const float* pair = &values.x[4 * group + 2 * row];
+    if (column < columns) *reinterpret_cast<float2*>(to + column) = {pair[0], pair[1]};
   }
 }
 

@@ -16,6 +16,9 @@ struct alignas(16) RecordHeader {
   Span first_row;  // The band of the tile's first query, not clipped to the keys.
   int32_t keys;
   int32_t shares;  // Where key tiles add to dQ in order: how many have.
+  // Only for a kernel with hooks.
+  int32_t head;
+  int32_t first_query;
 };
 
 FULMEN_INLINE constexpr int record_bytes(int query_tile, bool ranges) {

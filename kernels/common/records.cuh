@@ -5,6 +5,8 @@
 // `p` is either family's BackwardParameters.
 #pragma once
 
+#include "common/cells.cuh"
+#include "common/features.h"
 #include "common/mask.cuh"
 #include "common/record_header.h"
 #include "common/softmax.cuh"
@@ -104,20 +106,23 @@ FULMEN_INLINE int record_index(const auto& p, int batch, int head, int slot) {
 }
 
 // The query tiles from the first to the last that sees one of `columns`. `first_record` is that of
-// the sequence's tile 0. The whole warp calls it.
-template <int kQueryTile>
+// the sequence's tile 0, in the group's first head. With a map, the group's heads may differ. The
+// whole warp calls it.
+template <int kQueryTile, bool kMapped = false>
 FULMEN_INLINE Span tiles_that_see(bool ranges, const auto& p, const Band& band, int first_record,
                                   Span columns) {
   const Span queries = band.queries_of_any(columns);
   if (queries.empty()) return {0, 0};
   const Span tiles{queries.begin / kQueryTile, ceil_div(queries.end, kQueryTile)};
-  if (!ranges) return tiles;
+  if (!ranges && !kMapped) return tiles;
   Span found{kLastPosition, 0};
   ROLLED
   for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += 32) {
-    const RecordHeader& header = Record<kQueryTile>::at(true, p, first_record + tile).front.header;
-    if (intersect(header.any, columns).empty()) continue;
-    found = {lesser(found.begin, tile), tile + 1};
+    for (int member = 0; member < (kMapped ? p.geometry.group : 1); ++member) {
+      const int index = first_record + member * p.query_slots + tile;
+      const RecordHeader& header = Record<kQueryTile>::at(!kMapped, p, index).front.header;
+      if (!intersect(header.any, columns).empty()) found = {lesser(found.begin, tile), tile + 1};
+    }
   }
   return hull_over_warp(found);
 }
@@ -217,8 +222,9 @@ FULMEN_INLINE RowStatistics read_statistics(const auto& p, const BlockTile& tile
 
 // A block writes the record of its tile, and clears that tile's sums for dQ. Heads wider than
 // kColumns come in `slices`, each with its own Sums. The last warp returns whether the tile has
-// queries and they see no key.
-template <Element kElement, int kQueryTile, int kColumns, class Sums>
+// queries and they see no key. With a map, `p` has `features`.
+template <Element kElement, int kQueryTile, int kColumns, Features kFeatures = Features{},
+          class Sums>
 FULMEN_INLINE bool write_record(bool packed, bool ranges, const auto& p, const BlockTile& tile,
                                 Sums& first_sums, int qk_slices = 1, int v_slices = 1) {
   const Span rows = tile.place.tokens;
@@ -262,7 +268,13 @@ FULMEN_INLINE bool write_record(bool packed, bool ranges, const auto& p, const B
     }
   }
   if (ptx::warp() != kHelperThreads / 32 - 1) return false;
-  const Reach reach = reach_of(ranges, p.geometry, band, tile.place.extent, rows);
+  Reach reach = reach_of(ranges, p.geometry, band, tile.place.extent, rows);
+  if constexpr (kFeatures.mapped) {
+    const Head head{tile.place.sequence, tile.head, tile.place.extent, keys};
+    const Cells<ceil_div(kQueryTile, kCell)> cells(p.features.map.any, packed, head, head.queries,
+                                                   rows);
+    reach.any = intersect(reach.any, cells.hull_in(cells_of(reach.any)));
+  }
   if (ptx::lane() == 0) {
     Record<kQueryTile>::at(ranges, p, tile.index).front.header = {
         .is_exact = is_exact,
@@ -270,7 +282,9 @@ FULMEN_INLINE bool write_record(bool packed, bool ranges, const auto& p, const B
         .all = reach.all,
         .any = reach.any,
         .first_row = {rows.begin + band.low, rows.begin + band.high},
-        .keys = keys.length};
+        .keys = keys.length,
+        .head = kFeatures.has_hooks() ? tile.head : 0,
+        .first_query = kFeatures.has_hooks() ? rows.begin : 0};
   }
   return reach.any.empty();
 }

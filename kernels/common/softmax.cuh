@@ -20,6 +20,14 @@ struct RowTotal {
 
   FULMEN_INLINE bool is_empty() const { return sum == 0.0F; }
 
+  // Returns the factor that brings the row's weights to its new reference.
+  FULMEN_INLINE float add_sink(float sink) {
+    const float next = fmaxf(reference, sink);
+    const float shrink = ptx::exp2((reference - next) * kLog2E);
+    *this = {fmaxf(max, sink), next, fmaf(sum, shrink, ptx::exp2((sink - next) * kLog2E))};
+    return shrink;
+  }
+
   FULMEN_INLINE void write(const Statistics& to, int batch, int token, int head) const {
     const float true_sum = is_empty() ? 0.0F : sum * ptx::exp2((reference - max) * kLog2E);
     if (to.lse.data) to.lse.at(batch, token, head) = fmaf(ptx::log2(true_sum), kLn2, max);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "hopper/backward_dq.cuh"
+#include "hopper/backward_scores.cuh"
 
 namespace fulmen::hopper::backward {
 
@@ -63,8 +64,6 @@ class Consumer {
     int record;
     Share share;
   };
-  using Scores = Accumulator<kQueryTile>;
-  using NarrowScores = Operand<kQueryTile>;
 
   FULMEN_INLINE int group_row() const { return warp_row_ & -kGroupRows; }
 
@@ -75,39 +74,32 @@ class Consumer {
   FULMEN_INLINE PendingDq take_step(const Item& item) {
     const QueryStage& stage = queries_.acquire();
     const RecordFront& record = shared_.records[queries_.stage()];
-    NarrowScores p;
+    Weights p;
     Scores dp;
 
     turns_.take();
     if constexpr (kDv) {
       Scores s;
       start_product_with_transpose<kElement>(s, keys_.slot(), group_row(), stage.q);
-      const bool is_exact = ptx::any(record.header.is_exact != 0);
-      const bool is_partial =
-          ptx::any(!record.header.all.covers({first_key_, first_key_ + kGroupRows}));
-      finish<0>(s);
-      // Two copies of the exponentials also keep ptxas from lifting dP's product in among them,
-      // where there are no registers for it.
-      if (is_exact || is_partial) {
-        if (is_exact) subtract_max(s, record.header);
-        mask(s, record.header);
-        p = to_weights(s, record, is_exact ? kLog2E : p_.scale * kLog2E);
+      p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s);
+      pin(p.for_values), pin(dv_);
+      if constexpr (kTwoWeights) {
+        pin(p.for_scores);
       } else {
-        p = to_weights(s, record, p_.scale * kLog2E);
+        p.for_scores = p.for_values;
       }
-      pin(p), pin(dv_);
     }
     turns_.pass();
     if constexpr (kDk) {
       start_product_with_transpose<kElement>(dp, values_.slot(), group_row(), stage.dout);
     }
-    if constexpr (kDv) start_update<kElement, kUpdateParts>(dv_, p, stage.dout);
-    if constexpr (!kDk) send_weights(p);
-    if constexpr (!kDv) p = receive_weights();
+    if constexpr (kDv) start_update<kElement, kUpdateParts>(dv_, p.for_values, stage.dout);
+    if constexpr (!kDk) send_weights(p.for_scores);
+    if constexpr (!kDv) p.for_scores = receive_weights();
 
     if constexpr (kDk) {
       finish<kDv ? 1 : 0>(dp);
-      NarrowScores ds = to_score_gradients(p, dp, record);
+      NarrowScores ds = to_score_gradients(p_, p.for_scores, dp, record);
       pin(ds), pin(dk_);
       start_update<kElement, kUpdateParts>(dk_, ds, stage.q);
       write_rows(scores_.claim(), warp_row_, ds);
@@ -122,32 +114,8 @@ class Consumer {
     return pending;
   }
 
-  FULMEN_INLINE void subtract_max(Scores& s, const RecordHeader& header) const {
-    record_at(p_, header.index).subtract_max(s, p_.scale);
-  }
-
-  FULMEN_INLINE void mask(Scores& s, const RecordHeader& header) const {
-    const int first = first_key_ + warp_row_ % kGroupRows + row_in_warp(0);
-    record_at(p_, header.index).mask(kConfig.ranges, s, header, first);
-  }
-
-  FULMEN_INLINE static NarrowScores to_weights(Scores& s, const RecordFront& record, float factor) {
-    record.to_weights(s, factor);
-    return narrow<kElement>(s);
-  }
-
-  // dS = P (dP - delta), from the rounded P: there is no room to keep the other.
-  FULMEN_INLINE static NarrowScores to_score_gradients(const NarrowScores& p, Scores& dp,
-                                                       const RecordFront& record) {
-    record.delta.for_each([&](int row, int n, float delta) {
-      const float2 pair = ptx::unpack<kElement>(p.x[n / 2 * 2 + row]);
-      dp.at(row, n) = (n % 2 == 0 ? pair.x : pair.y) * (dp.at(row, n) - delta);
-    });
-    return narrow<kElement>(dp);
-  }
-
   FULMEN_INLINE void send_weights(const NarrowScores& p) {
-    Weights& to = weights_.claim();
+    SentWeights& to = weights_.claim();
     UNROLLED
     for (int i = 0; i < p.kSize / 4; ++i) {
       to.x[i][threadIdx.x % kGroupThreads] = {p.x[4 * i], p.x[4 * i + 1], p.x[4 * i + 2],
@@ -157,7 +125,7 @@ class Consumer {
   }
 
   FULMEN_INLINE NarrowScores receive_weights() {
-    const Weights& from = weights_.acquire();
+    const SentWeights& from = weights_.acquire();
     NarrowScores p;
     UNROLLED
     for (int i = 0; i < p.kSize / 4; ++i) {
@@ -178,10 +146,21 @@ class Consumer {
     for (int blank = 0; blank < kBlankStages; ++blank) {
       QueryStage& stage = queries_.acquire();
       if (blank == warp_row_ / kQueryTile) {
-        if constexpr (kDv) start_store(p_.dv, place, stage.dout, row, narrow<kElement>(dv_));
+        const auto store = [&](const TensorMap& map, const Rows& wide, auto& staging, auto& sums) {
+          if constexpr (kFeatures.wide) {
+            store_rows<float>(wide, place, sums);
+          } else {
+            start_store(map, place, staging, row, narrow<kElement>(sums));
+          }
+        };
+        if constexpr (kDv) {
+          const float scale = p_.features.dropout.scale;
+          if constexpr (kFeatures.has_dropout()) dv_.scale_rows({scale, scale});
+          store(p_.dv, p_.wide_dv, stage.dout, dv_);
+        }
         if constexpr (kDk) {
           dk_.scale_rows({p_.scale, p_.scale});
-          start_store(p_.dk, place, stage.q, row, narrow<kElement>(dk_));
+          store(p_.dk, p_.wide_dk, stage.q, dk_);
         }
         wait_for_stores();
       }
@@ -195,7 +174,7 @@ class Consumer {
   Ring<ValueTile, kConfig.kv_stages> values_;
   Ring<QueryStage, kConfig.q_stages> queries_;
   Ring<ScoreTile, kConfig.ds_stages> scores_;
-  Ring<Weights, 1> weights_;
+  Ring<SentWeights, 1> weights_;
   DqAdder adder_;
   Turns<kTakeTurns ? 2 : 1> turns_;
   int warp_row_;

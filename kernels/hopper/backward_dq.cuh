@@ -24,8 +24,11 @@ class Share {
     is_last_ = ptx::any(keys.end <= end);
   }
 
-  // Key ranges can leave a tile of queries in the middle of an item's walk without a key of it.
-  FULMEN_INLINE bool is_nothing() const { return kConfig.ranges && earlier_ < 0; }
+  // Ranges and maps can leave a tile of queries in the middle of an item's walk without a key of
+  // it.
+  FULMEN_INLINE bool is_nothing() const {
+    return (kConfig.ranges || kFeatures.mapped) && earlier_ < 0;
+  }
   FULMEN_INLINE bool is_last() const { return is_last_; }
   FULMEN_INLINE int earlier() const { return earlier_; }
 
@@ -115,18 +118,17 @@ class DqAdder {
 
   FULMEN_INLINE void write(Piece& dq, const Item& item, int record, int piece) const {
     dq.scale_rows({p_.scale, p_.scale});
-    const Operand<kSlabColumns> narrowed = narrow<kElement>(dq);
     const auto from_first = static_cast<uint32_t>(record - item.first_record);
     const auto slots = static_cast<uint32_t>(p_.query_slots);
     const int head = item.kv_head * p_.geometry.group + static_cast<int>(from_first / slots);
     const int first_query = static_cast<int>(from_first % slots) * kQueryTile +
                             piece / kPiecesAcross * kGroupRows + warp_ % 4 * kWarpRows;
     const int column = piece % kPiecesAcross * kSlabColumns;
-    UNROLLED
-    for (int row = 0; row < 2; ++row) {
-      const int query = first_query + row_in_warp(row);
-      store_row(p_.dq.at(item.queries.batch, item.queries.start + query, head) + column,
-                query < item.queries.length ? p_.dq.dim - column : 0, narrowed, row);
+    const Place<kPacked> place{item.queries, head, first_query};
+    if constexpr (kFeatures.wide) {
+      store_rows<float>(p_.dq, place, dq, column);
+    } else {
+      store_rows<uint16_t>(p_.dq, place, narrow<kElement>(dq), column);
     }
   }
 
@@ -146,7 +148,7 @@ FULMEN_INLINE void compute_dq(const BackwardParameters& p, Shared& shared, int w
     const KeyTile& k = keys.acquire();
     const int steps = ptx::uniform(item.steps);
     if (steps == 0) keys.release();
-    Step step(item);
+    Step step(p, item);
     ROLLED
     for (int left = steps - 1; left >= 0; --left, step.advance(p, item)) {
       const int record = step.record(p, item);
@@ -187,7 +189,7 @@ FULMEN_INLINE void run_courier(const BackwardParameters& p, Shared& shared, uint
   };
 
   for_each_item(shared.queue, [&](const Item& item) {
-    Step step(item);
+    Step step(p, item);
     ROLLED
     for (int left = ptx::uniform(item.steps); left > 0; --left, step.advance(p, item)) {
       if (step_parity == courier) {

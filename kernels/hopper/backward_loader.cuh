@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper/backward_records.cuh"
-#include "hopper/tile.cuh"
+#include "hopper/bias.cuh"
 
 namespace fulmen::hopper::backward {
 
@@ -11,6 +11,11 @@ constexpr int kKeyTile = kConfig.key_tile();
 constexpr bool kSharedDq = kRoles == Roles::kSharedDq;
 constexpr int kDqGroups = kSharedDq ? 2 : 1;
 constexpr int kDqSlots = kDqGroups * kConfig.dq_stages;
+
+// In order, each key tile must take its turn at every tile of queries whose keys lie around it, so
+// it skips only those at the ends of its walk.
+constexpr bool kSkips = kFeatures.mapped && !kOrdered;
+constexpr int kStepCells = kQueryTile / kCell;
 
 // The next item is asked for this many steps before the loader runs out of them.
 constexpr int kLookahead = 2;
@@ -34,15 +39,33 @@ struct Item {
   int32_t first_record;  // Of the sequence's tile 0, in the group's first head.
   Walk walk;
   bool is_end;
+  int32_t sequence;
+
+  FULMEN_INLINE Head place(int head) const { return {sequence, head, queries, keys}; }
+
+  // The cells of queries before tile `end`, and what one head of the group sees of them.
+  FULMEN_INLINE Span cells_before(int end) const {
+    return {tiles.begin * kStepCells, lesser(end * kStepCells, ceil_div(queries.length, kCell))};
+  }
+  FULMEN_INLINE auto cells(const BackwardParameters& p, int member) const {
+    const Span tile{first_key, lesser(first_key + kKeyTile, keys.length)};
+    return Cells<kKeyTile / kCell>(p.features.map.any_by_key, kPacked,
+                                   place(kv_head * p.geometry.group + member), keys, tile);
+  }
 };
 
 class Step {
  public:
-  FULMEN_INLINE explicit Step(const Item& item)
-      : tile_(item.walk == Walk::kUp ? item.tiles.begin : item.tiles.end - 1) {}
+  // The whole warp calls this and advance().
+  FULMEN_INLINE Step(const BackwardParameters& p, const Item& item)
+      : tile_(item.walk == Walk::kUp ? item.tiles.begin : item.tiles.end - 1) {
+    if constexpr (kSkips) seek(p, item, item.tiles.end);
+  }
 
   FULMEN_INLINE void advance(const BackwardParameters& p, const Item& item) {
-    if (item.walk == Walk::kEachHeadDown) {
+    if constexpr (kSkips) {
+      seek(p, item, tile_);
+    } else if (item.walk == Walk::kEachHeadDown) {
       if (--tile_ >= item.tiles.begin) return;
       tile_ = item.tiles.end - 1;
       ++member_;
@@ -59,6 +82,15 @@ class Step {
   }
 
  private:
+  FULMEN_INLINE void seek(const BackwardParameters& p, const Item& item, int end) {
+    ROLLED
+    for (; member_ < p.geometry.group; ++member_, end = item.tiles.end) {
+      const int cell = item.cells(p, member_).last_in(item.cells_before(end));
+      tile_ = cell / kStepCells;
+      if (cell >= 0) return;
+    }
+  }
+
   int tile_;
   int member_ = 0;
 };
@@ -67,13 +99,20 @@ using KeyTile = Tile<kKeyTile, kConfig.qk_dim>;
 using ValueTile = Tile<kKeyTile, kConfig.v_dim>;
 using ScoreTile = Tile<kKeyTile, kQueryTile>;  // dS, transposed.
 
-struct QueryStage {
+template <bool kStaged>
+struct BiasStaging {};
+template <>
+struct BiasStaging<true> {
+  Tile<kQueryTile, kKeyTile> bias;
+};
+
+struct QueryStage : BiasStaging<kConfig.staged_bias> {
   Tile<kQueryTile, kConfig.qk_dim> q;
   Tile<kQueryTile, kConfig.v_dim> dout;
 };
 
 // P on its way from a thread of the dV warpgroup to its twin in the dK warpgroup.
-struct Weights {
+struct SentWeights {
   uint4 x[kRoles == Roles::kSplit ? kQueryTile / 16 : 1]
          [kRoles == Roles::kSplit ? kGroupThreads : 1];
 };
@@ -84,7 +123,7 @@ struct Shared {
   QueryStage queries[kConfig.q_stages];
   ScoreTile ds[kConfig.ds_stages];
   WarpPiece dq[kDqSlots][4];
-  Weights weights[1];
+  SentWeights weights[1];
   RecordFront records[kConfig.q_stages];
   Gates<kConfig.kv_stages> k_gates;
   Gates<kConfig.kv_stages> v_gates;
@@ -105,6 +144,16 @@ FULMEN_INLINE bool is_sorted(const Packing& packing) {
     decreases |= packing.start(n + 1) < packing.start(n);
   }
   return !ptx::any(decreases);
+}
+
+FULMEN_INLINE int count_steps(const BackwardParameters& p, const Item& item) {
+  if constexpr (!kSkips) return item.tiles.size() * p.geometry.group;
+  int steps = 0;
+  ROLLED
+  for (int member = 0; member < p.geometry.group; ++member) {
+    steps += item.cells(p, member).count_in<kStepCells>(item.cells_before(item.tiles.end));
+  }
+  return steps;
 }
 
 // Turns tickets into items, and loads their keys and values.
@@ -135,9 +184,10 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
         record_index(p, item.queries.batch, item.kv_head * geometry.group,
                      kPacked ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
     const Band band = geometry.band.resolve(item.queries.length, item.keys.length);
-    item.tiles =
-        tiles_that_see<kQueryTile>(kConfig.ranges, p, band, item.first_record, tile.tokens);
-    item.steps = item.tiles.size() * geometry.group;
+    item.tiles = tiles_that_see < kQueryTile,
+    kFeatures.mapped && kOrdered > (kConfig.ranges, p, band, item.first_record, tile.tokens);
+    if constexpr (kFeatures.has_hooks()) item.sequence = tile.sequence;
+    item.steps = count_steps(p, item);
     // In order, a short item that went head by head would be held to the pace of a long one.
     item.walk = kOrdered && band.low <= 1 - band.queries ? Walk::kDown : walk;
 
@@ -166,12 +216,21 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
   });
 }
 
+// A template, since only some kernels have the member.
+FULMEN_INLINE void load_bias(auto& stage, const BackwardParameters& p, const Item& item,
+                             const Place<kPacked>& place, ptx::Barrier& barrier) {
+  if constexpr (kConfig.staged_bias) {
+    start_bias_load(stage.bias, p.bias, p.features.terms.biases[0], item.place(place.head),
+                    place.token, item.first_key, barrier);
+  }
+}
+
 FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
   Ring queries(shared.queries, shared.query_gates);
   for_each_item(shared.queue, [&](const Item& item) {
     const int steps = ptx::uniform(item.steps);
     if (steps <= kLookahead) shared.queue.ask_for_next();
-    Step step(item);
+    Step step(p, item);
     ROLLED
     for (int left = steps - 1; left >= 0; --left, step.advance(p, item)) {
       if (left == kLookahead) shared.queue.ask_for_next();
@@ -181,6 +240,7 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
         const Place<kPacked> place = step.place(p, item);
         start_load(stage.q, p.q, place, queries.full());
         start_load(stage.dout, p.dout_map, place, queries.full());
+        load_bias(stage, p, item, place, queries.full());
         const int record = step.record(p, item);
         ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, record),
                         sizeof(RecordFront), queries.full());

@@ -1,8 +1,7 @@
 // What the host tells the three backward kernels: when it compiles them, and when it launches them.
 #pragma once
 
-#include "common/element.h"
-#include "common/geometry.h"
+#include "common/features.h"
 #include "common/record_header.h"
 #include "common/schedule.h"
 #include "common/tensor_map.h"
@@ -25,13 +24,15 @@ struct BackwardConfig {
   bool packed;
   bool ranges;
   bool ordered;  // Key tiles add to dQ in a fixed order, and no third kernel runs.
+  Features features;
 
   Roles roles;
   int query_tile;
   int kv_stages;
   int q_stages;  // Of Q and dO.
   int ds_stages;
-  int dq_stages;  // Of 64 x 64 pieces of dQ, for each warpgroup that computes them.
+  int dq_stages;     // Of 64 x 64 pieces of dQ, for each warpgroup that computes them.
+  bool staged_bias;  // The first bias comes by TMA, not straight into registers.
 
   constexpr int key_tile() const { return roles == Roles::kSplit ? kGroupRows : 2 * kGroupRows; }
   constexpr int threads() const { return (roles == Roles::kSharedDq ? 3 : 4) * kGroupThreads; }
@@ -62,6 +63,10 @@ struct BackwardParameters {
   Sections sections;
   Tickets tickets;
   float scale;
+  FeatureParameters features;
+  TensorMap bias;  // If it is staged.
+  Rows wide_dk;    // In place of their maps, if the results are fp32.
+  Rows wide_dv;
 };
 
 }  // namespace fulmen::hopper

@@ -9,6 +9,7 @@
 namespace fulmen::hopper::backward {
 
 constexpr Element kElement = kConfig.element;
+constexpr Features kFeatures = kConfig.features;
 constexpr bool kPacked = kConfig.packed;
 constexpr bool kOrdered = kConfig.ordered;
 constexpr int kQueryTile = kConfig.query_tile;
@@ -58,10 +59,18 @@ FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) 
     if (query >= extent.length || column >= p.dq.dim) continue;
     const auto pair = [&](int lane) {
       const float4 x = sums[piece][lane];
-      return ptx::pack<kElement>((i % 2 ? x.z : x.x) * p.scale, (i % 2 ? x.w : x.y) * p.scale);
+      return float2{(i % 2 ? x.z : x.x) * p.scale, (i % 2 ? x.w : x.y) * p.scale};
     };
-    *reinterpret_cast<uint4*>(p.dq.at(extent.batch, extent.start + query, tile.head) + column) = {
-        pair(0), pair(1), pair(2), pair(3)};
+    const auto narrow = [&](int lane) { return ptx::pack<kElement>(pair(lane).x, pair(lane).y); };
+    if constexpr (kFeatures.wide) {
+      auto* to = reinterpret_cast<float4*>(
+          p.dq.at<float>(extent.batch, extent.start + query, tile.head) + column);
+      to[0] = {pair(0).x, pair(0).y, pair(1).x, pair(1).y};
+      if (column + 4 < p.dq.dim) to[1] = {pair(2).x, pair(2).y, pair(3).x, pair(3).y};
+    } else {
+      *reinterpret_cast<uint4*>(p.dq.at(extent.batch, extent.start + query, tile.head) + column) = {
+          narrow(0), narrow(1), narrow(2), narrow(3)};
+    }
   }
 }
 
@@ -69,7 +78,7 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_pre
     const __grid_constant__ BackwardParameters p) {
   ptx::let_next_kernel_start();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  const bool sees_nothing = write_record<kElement, kQueryTile, kConfig.v_dim>(
+  const bool sees_nothing = write_record<kElement, kQueryTile, kConfig.v_dim, kFeatures>(
       kPacked, kConfig.ranges, p, tile, dq_sums_at(p, tile.index), kOrdered ? 0 : 1);
   // No key tile will be the last to add to these queries.
   if (kOrdered && ptx::any_in_block(sees_nothing)) write_dq<true>(p, tile);

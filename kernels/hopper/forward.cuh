@@ -5,108 +5,15 @@
 // items: the first Q K^T of an item is issued beside the last P V of the item before.
 #pragma once
 
-#include "common/mask.cuh"
-#include "common/softmax.cuh"
-#include "hopper/forward_parameters.h"
+#include "common/hooks.cuh"
+#include "hopper/forward_loader.cuh"
 #include "hopper/mma.cuh"
 
 namespace fulmen::hopper::forward {
 
-constexpr Element kElement = kConfig.element;
-constexpr bool kPacked = kConfig.packed;
-constexpr int kConsumers = kConfig.consumers;
-constexpr int kQueryTile = kConfig.query_tile();
-constexpr int kKeyTile = kConfig.key_tile;
 constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
 constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
-
-// The next item is asked for this many key blocks before the loader runs out of them.
-constexpr int kLookahead = 2;
-
-// One tile of queries of one head.
-struct Item {
-  Extent queries;
-  Extent keys;
-  Band band;
-  int32_t head;
-  int32_t first_query;
-  int32_t first_key;  // Of block 0.
-  int32_t blocks;     // At least 1.
-  Span full_blocks;   // Those that need no mask.
-  bool is_end;
-};
-
-using QueryTile = Tile<kQueryTile, kConfig.qk_dim>;
-using KeyTile = Tile<kKeyTile, kConfig.qk_dim>;
-using ValueTile = Tile<kKeyTile, kConfig.v_dim>;
-using OutputTile = Tile<kQueryTile, kConfig.v_dim>;
-
-template <bool kStaged>
-struct Staging {};
-template <>
-struct Staging<true> {
-  OutputTile o;
-};
-
-struct Shared : Staging<kConfig.staged_output> {
-  QueryTile q[kConfig.q_stages];
-  KeyTile k[kConfig.kv_stages];
-  ValueTile v[kConfig.kv_stages];
-  Gates<kConfig.q_stages> q_gates;
-  Gates<kConfig.kv_stages> k_gates;
-  Gates<kConfig.kv_stages> v_gates;
-  WorkQueue<Item> queue;
-};
-static_assert(sizeof(Shared) <= kSharedBytes);
-
-// Turns tickets into items, and loads their queries.
-FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
-  const Geometry& geometry = p.geometry;
-  Ring queries(shared.q, shared.q_gates);
-  Scheduler scheduler(shared.queue);
-  scheduler.run(p.tickets, [&](uint32_t ticket) {
-    const Sections::Job job = p.sections.job(ticket);
-    const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
-    const TilePlace tile =
-        place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
-    if (tile.tokens.empty()) return;
-
-    Item& item = scheduler.draft();
-    item.head = job.unit % geometry.heads;
-    item.first_query = tile.tokens.begin;
-    item.queries = tile.extent;
-    item.keys = extent_of(kPacked, geometry.keys, tile.sequence);
-    item.band = geometry.band.resolve(item.queries.length, item.keys.length);
-    const Reach reach = reach_of(kConfig.ranges, geometry, item.band, tile.extent, tile.tokens);
-    // Queries that see nothing get one block past the last key, which loads as zeros.
-    item.first_key = reach.any.empty() ? item.keys.length : reach.any.begin;
-    item.blocks = greater(ceil_div(reach.any.size(), kKeyTile), 1);
-    item.full_blocks = reach.all.empty()
-                           ? Span{0, 0}
-                           : Span{ceil_div(reach.all.begin - reach.any.begin, kKeyTile),
-                                  (reach.all.end - reach.any.begin) / kKeyTile};
-
-    scheduler.hand_out([&](const Item& item) {
-      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});
-    });
-  });
-}
-
-// K and V each have a warp, so that neither holds up the other.
-template <bool kAsksForWork, class Ring>
-FULMEN_INLINE void load_blocks(const ForwardParameters& p, Shared& shared, Ring ring,
-                               const TensorMap& map) {
-  for_each_item(shared.queue, [&](const Item& item) {
-    Place<kPacked> place{item.keys, item.head / p.geometry.group, 0};
-    const int blocks = ptx::uniform(item.blocks);
-    ROLLED
-    for (int block = blocks - 1; block >= 0; --block) {
-      if (kAsksForWork && block == lesser(kLookahead, blocks - 1)) shared.queue.ask_for_next();
-      place.token = item.first_key + block * kKeyTile;
-      load_next(ring, map, place);
-    }
-  });
-}
+constexpr bool kScaleFirst = kConfig.scale_first || kFeatures.has_terms();
 
 class Consumer {
  public:
@@ -123,7 +30,8 @@ class Consumer {
   FULMEN_INLINE void run() {
     if (!begin_item(items_.acquire())) return;
     o_.clear();
-    start_scores(keys_.acquire());
+    start_scores(acquire_keys());
+    draw_pattern(items_.slot());
     finish<0>(s_);
     absorb<true>(items_.slot());
     weights_ = narrow<kElement>(s_);
@@ -134,14 +42,14 @@ class Consumer {
       ROLLED
       while (block_ > 0) {
         --block_;
-        start_scores_and_output();
+        start_scores_and_output(items_.slot());
         absorb<false>(items_.slot());
         finish_output();
         weights_ = narrow<kElement>(s_);
         softmax_.rescale(o_);
       }
 
-      const RowTotal totals[2] = {softmax_.total(0, scale()), softmax_.total(1, scale())};
+      RowTotal totals[2] = {softmax_.total(0, scale()), softmax_.total(1, scale())};
       auto next = items_;
       next.advance();
       if (!begin_item(next.acquire())) {
@@ -151,7 +59,7 @@ class Consumer {
         write_output(totals);
         break;
       }
-      start_scores_and_output();
+      start_scores_and_output(next.slot());
       absorb<true>(next.slot());
       finish_output();
       weights_ = narrow<kElement>(s_);
@@ -162,7 +70,14 @@ class Consumer {
   }
 
  private:
-  FULMEN_INLINE float scale() const { return kConfig.scale_first ? 1.0F : p_.scale; }
+  FULMEN_INLINE float scale() const { return kScaleFirst ? 1.0F : p_.scale; }
+
+  FULMEN_INLINE int first_key(const Item& item) const {
+    return kMapped ? found_.first_key : item.first_key + block_ * kKeyTile;
+  }
+  FULMEN_INLINE Hooks<kFeatures, kKeyTile, false> hooks(const Item& item) const {
+    return {p_.features, item.place(), item.first_query + warp_row_, first_key(item)};
+  }
 
   FULMEN_INLINE bool begin_item(const Item& item) {
     if (ptx::uniform(item.is_end)) return false;
@@ -172,18 +87,36 @@ class Consumer {
     return true;
   }
 
+  FULMEN_INLINE const KeyTile& acquire_keys() {
+    const KeyTile& k = keys_.acquire();
+    if constexpr (kMapped) {
+      const Block& block = shared_.blocks[keys_.stage()];
+      found_ = {ptx::uniform(block.first_key), ptx::uniform(block.is_full)};
+    }
+    return k;
+  }
+
+  // It needs no scores, so it fills the wait for them.
+  FULMEN_INLINE void draw_pattern(const Item& item) {
+    if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
+      drawn_ = hooks(item).drawn(p_.geometry.heads);
+      pin(drawn_);
+    }
+  }
+
   FULMEN_INLINE void start_scores(const KeyTile& k) {
     start_product_with_transpose<kElement>(s_, queries_.slot(), warp_row_ & -kGroupRows, k);
   }
 
   // Returns when the scores are there.
-  FULMEN_INLINE void start_scores_and_output() {
-    const KeyTile& k = keys_.acquire();
+  FULMEN_INLINE void start_scores_and_output(const Item& item) {
+    const KeyTile& k = acquire_keys();
     pin(o_), pin(weights_);
     turns_.take();
     start_scores(k);
     start_update<kElement>(o_, weights_, values_.acquire());
     turns_.pass();
+    draw_pattern(item);
     finish<1>(s_);
   }
 
@@ -197,32 +130,54 @@ class Consumer {
   FULMEN_INLINE void absorb(const Item& item) {
     keys_.release();
     if (block_ == 0) queries_.release();
-    if constexpr (kConfig.scale_first) {
-      UNROLLED
-      for (int i = 0; i < s_.kSize; ++i) s_.x[i] = ptx::rounded_product(s_.x[i], p_.scale);
+    if constexpr (kScaleFirst) {
+      hooks(item).scale_and_cap(s_, p_.scale);
+      hooks(item).add_terms(s_, [&] { add_first_bias(shared_, item); });
     }
-    if (!full_blocks_.contains(block_)) mask(item);
+    if (kMapped ? found_.is_full == 0 : !full_blocks_.contains(block_)) mask(item);
     softmax_.absorb<kFirst>(s_, scale());
+    if constexpr (kFeatures.dropout == DropoutSource::kDrawn) keep_only(s_, drawn_, 0.0F);
+    if constexpr (kFeatures.dropout == DropoutSource::kGiven)
+      keep_only(s_, hooks(item).given(), 0.0F);
+  }
+
+  FULMEN_INLINE void add_first_bias(BiasStaging<false>& /*none*/, const Item& item) {
+    hooks(item).add_bias<0>(s_);
+  }
+
+  // The bias's ring moves in step with K's, and has no position of its own.
+  FULMEN_INLINE void add_first_bias(BiasStaging<true>& staging, const Item& /*item*/) {
+    auto ring = keys_.behind(staging.bias, shared_.bias_gates);
+    add_bias<kElement, false>(s_, ring.acquire(), warp_row_, p_.features.terms.biases[0].scale);
+    ptx::sync_warp();
+    ring.release();
   }
 
   FULMEN_INLINE void mask(const Item& item) {
-    const int first_key = item.first_key + block_ * kKeyTile;
+    if constexpr (kMapped) keep_only(s_, hooks(item).shown(), -ptx::infinity());
+    const int first = first_key(item);
     UNROLLED
     for (int row = 0; row < 2; ++row) {
       const int query = item.first_query + warp_row_ + row_in_warp(row);
       const Span keys = visible_keys(kConfig.ranges, p_.geometry, item.band, item.queries, query);
-      hide_outside(s_, row, {keys.begin - first_key, greater(keys.end, 0) - first_key});
+      hide_outside(s_, row, {keys.begin - first, greater(keys.end, 0) - first});
     }
   }
 
-  FULMEN_INLINE void write_output(const RowTotal (&totals)[2]) {
+  FULMEN_INLINE void write_output(RowTotal (&totals)[2]) {
     const Item& item = items_.slot();
     const Place<kPacked> place{item.queries, item.head, item.first_query + warp_row_};
-    o_.scale_rows({ptx::reciprocal(totals[0].sum), ptx::reciprocal(totals[1].sum)});
-    auto out = narrow<kElement>(o_);
-    UNROLLED
-    for (int i = 0; i < out.kSize; ++i) out.x[i] = totals[i % 2].is_empty() ? 0 : out.x[i];
-    store(shared_, place, out);
+    const bool is_empty[2] = {totals[0].is_empty(), totals[1].is_empty()};
+    normalise<kFeatures>(o_, totals, p_.features, item.head);
+    if constexpr (kFeatures.wide) {
+      o_.for_each([&](int row, int /*n*/, float& x) { x = is_empty[row] ? 0.0F : x; });
+      store_rows<float>(p_.out, place, o_);
+    } else {
+      auto out = narrow<kElement>(o_);
+      UNROLLED
+      for (int i = 0; i < out.kSize; ++i) out.x[i] = is_empty[i % 2] ? 0 : out.x[i];
+      store(shared_, place, out);
+    }
 
     // Lanes 0 and 1 of a quad each report one of its rows.
     const int row = ptx::lane() % 4;
@@ -243,12 +198,7 @@ class Consumer {
 
   FULMEN_INLINE void store(Staging<false>& /*none*/, const Place<kPacked>& place,
                            const Operand<kConfig.v_dim>& out) const {
-    UNROLLED
-    for (int row = 0; row < 2; ++row) {
-      const int query = place.token + row_in_warp(row);
-      store_row(p_.out.at(place.extent.batch, place.extent.start + query, place.head),
-                query < place.extent.length ? p_.out.dim : 0, out, row);
-    }
+    store_rows<uint16_t>(p_.out, place, out);
   }
 
   const ForwardParameters& p_;
@@ -262,6 +212,8 @@ class Consumer {
 
   int block_;  // That s_ belongs to.
   Span full_blocks_;
+  Block found_;  // With a map, in place of what follows from the two above.
+  DrawnBits<kKeyTile, false> drawn_;
   Softmax softmax_;
   Accumulator<kKeyTile> s_;
   Operand<kKeyTile> weights_;
@@ -275,7 +227,8 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_forwar
     shared.q_gates.initialize(1, 4 * kConsumers);
     shared.k_gates.initialize(1, 4 * kConsumers);
     shared.v_gates.initialize(1, 4 * kConsumers);
-    shared.queue.initialize(2 + 4 * kConsumers);
+    if (kConfig.staged_bias) shared.bias_gates.initialize(1, 4 * kConsumers);
+    shared.queue.initialize((kConfig.staged_bias ? 3 : 2) + 4 * kConsumers);
   }
   ptx::publish_barriers();
 
@@ -283,8 +236,9 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_forwar
   if (warp < 4) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) schedule(p, shared);
-    if (warp == 1) load_blocks<true>(p, shared, Ring(shared.k, shared.k_gates), p.k);
-    if (warp == 2) load_blocks<false>(p, shared, Ring(shared.v, shared.v_gates), p.v);
+    if (warp == 1) load_keys(p, shared);
+    if (warp == 2) load_values(p, shared);
+    if (warp == 3) load_bias(p, shared);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     Consumer(p, shared, warp - 4).run();

@@ -1,8 +1,7 @@
 // What the host tells the forward kernel: when it compiles it, and when it launches it.
 #pragma once
 
-#include "common/element.h"
-#include "common/geometry.h"
+#include "common/features.h"
 #include "common/schedule.h"
 #include "common/tensor_map.h"
 #include "hopper/limits.h"
@@ -16,12 +15,14 @@ struct ForwardConfig {
   bool packed;
   bool ranges;
   bool scale_first;  // Scale the products before masking them, as a scale of 0 or less needs.
+  Features features;
 
   int consumers;  // Warpgroups, each with 64 queries.
   int key_tile;
   int q_stages;
   int kv_stages;
   bool staged_output;  // O leaves through shared memory and TMA, not straight from registers.
+  bool staged_bias;    // The first bias comes by TMA, not straight into registers.
 
   constexpr int query_tile() const { return consumers * kGroupRows; }
   constexpr int threads() const { return (1 + consumers) * kGroupThreads; }
@@ -38,6 +39,8 @@ struct ForwardParameters {
   Sections sections;
   Tickets tickets;
   float scale;
+  FeatureParameters features;
+  TensorMap bias;  // If it is staged.
 };
 
 }  // namespace fulmen::hopper

@@ -27,8 +27,15 @@ struct Gates {
 template <class Slot, int kStages>
 class Ring {
  public:
-  FULMEN_INLINE Ring(Slot (&slots)[kStages], Gates<kStages>& gates)
-      : slots_(slots), gates_(gates) {}
+  FULMEN_INLINE Ring(Slot (&slots)[kStages], Gates<kStages>& gates, uint32_t position = 0)
+      : slots_(slots), gates_(gates), position_(position) {}
+
+  // The position before this one, in another ring.
+  template <class Other>
+  FULMEN_INLINE auto behind(Other (&slots)[kStages], Gates<kStages>& gates) const {
+    static_assert(kPowerOfTwo);
+    return Ring<Other, kStages>(slots, gates, position_ - 1);
+  }
 
   FULMEN_INLINE uint32_t stage() const {
     if constexpr (kPowerOfTwo) return position_ % kStages;
@@ -73,7 +80,7 @@ class Ring {
 
   Slot* slots_;
   Gates<kStages>& gates_;
-  uint32_t position_ = 0;
+  uint32_t position_;
 };
 
 // Carries work items from the scheduling warp to all others. An Item has a field `is_end`.

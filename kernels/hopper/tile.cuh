@@ -88,6 +88,18 @@ FULMEN_INLINE void start_store(const TensorMap& map, const Place<kPacked>& place
   }
 }
 
+// A warp writes its 16 rows straight from registers, as T, from `column` on.
+template <class T, bool kPacked>
+FULMEN_INLINE void store_rows(const Rows& to, const Place<kPacked>& place, const auto& values,
+                              int column = 0) {
+  UNROLLED
+  for (int row = 0; row < 2; ++row) {
+    const int token = place.token + row_in_warp(row);
+    store_row(to.at<T>(place.extent.batch, place.extent.start + token, place.head) + column,
+              token < place.extent.length ? to.dim - column : 0, values, row);
+  }
+}
+
 // Blocks the warp until it may reuse what all but its latest `kPending` stores came from.
 template <int kPending = 0>
 FULMEN_INLINE void wait_for_stores() {

@@ -23,6 +23,11 @@ FULMEN_INLINE float reciprocal(float x) {
   return x;
 }
 
+FULMEN_INLINE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // A product that is rounded, and never fused with the sum that follows it.
 FULMEN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 

@@ -20,6 +20,8 @@ FULMEN_INLINE T exchange(T x, int lane_xor) {
   return __shfl_xor_sync(kAllLanes, x, lane_xor);
 }
 
+FULMEN_INLINE uint32_t from_lane(uint32_t x, int lane) { return __shfl_sync(kAllLanes, x, lane); }
+
 FULMEN_INLINE bool any(bool x) { return __any_sync(kAllLanes, x) != 0; }
 FULMEN_INLINE uint32_t ballot(bool x) { return __ballot_sync(kAllLanes, x); }
 FULMEN_INLINE void sync_warp() { __syncwarp(); }

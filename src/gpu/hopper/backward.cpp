@@ -40,7 +40,7 @@ class Backward final : public Pass {
     const int64_t last_units = is_uneven(p) ? ceil_div<int64_t>(multiprocessors(), tiles) : 0;
 
     // Pairs come out even only under a causal mask.
-    const bool is_causal = !p.is_packed() && !p.has_ranges() && is_uneven(p) &&
+    const bool is_causal = !p.is_packed() && !p.has_ranges() && !p.is_mapped() && is_uneven(p) &&
                            p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
     const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
     const bool in_pairs =
@@ -72,13 +72,14 @@ class Backward final : public Pass {
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
     char* workspace = static_cast<char*>(a.workspace);
+    const bool wide = config_.features.wide;
     const BackwardParameters parameters{
         .q = map_of(q(), a.q, workspace, config_.query_tile),
         .k = map_of(k(), a.k, workspace, config_.key_tile()),
         .v = map_of(v(), a.v, workspace, config_.key_tile()),
         .dout_map = map_of(dout(), a.dout, workspace, config_.query_tile),
-        .dk = map_of(dk(), a.dk, workspace, kWarpRows),
-        .dv = map_of(dv(), a.dv, workspace, kWarpRows),
+        .dk = wide ? TensorMap{} : map_of(dk(), a.dk, workspace, kWarpRows),
+        .dv = wide ? TensorMap{} : map_of(dv(), a.dv, workspace, kWarpRows),
         .out = out().kernels(a.out, workspace),
         .dout = dout().kernels(a.dout, workspace),
         .dq = dq().kernels(a.dq, workspace),
@@ -91,7 +92,12 @@ class Backward final : public Pass {
         .paired_tickets = paired_tickets_,
         .sections = sections_,
         .tickets = {counter, tickets_},
-        .scale = problem().scale};
+        .scale = problem().scale,
+        .features = feature_parameters(a),
+        .bias =
+            config_.staged_bias ? map_of_bias(problem(), a.bias, config_.query_tile) : TensorMap{},
+        .wide_dk = dk().kernels(a.dk, workspace),
+        .wide_dv = dv().kernels(a.dv, workspace)};
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
     if (!config_.ordered) gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);

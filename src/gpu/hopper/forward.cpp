@@ -32,18 +32,21 @@ class Forward final : public Pass {
   }
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
-    const ForwardParameters parameters{.q = map_of(q(), a.q, a.workspace, config_.query_tile()),
-                                       .k = map_of(k(), a.k, a.workspace, config_.key_tile),
-                                       .v = map_of(v(), a.v, a.workspace, config_.key_tile),
-                                       .out_map = config_.staged_output
-                                                      ? map_of(out(), a.out, a.workspace, kWarpRows)
-                                                      : TensorMap{},
-                                       .out = out().kernels(a.out, a.workspace),
-                                       .statistics = statistics(a),
-                                       .geometry = geometry(a),
-                                       .sections = sections_,
-                                       .tickets = {counter, tickets_},
-                                       .scale = problem().scale};
+    const ForwardParameters parameters{
+        .q = map_of(q(), a.q, a.workspace, config_.query_tile()),
+        .k = map_of(k(), a.k, a.workspace, config_.key_tile),
+        .v = map_of(v(), a.v, a.workspace, config_.key_tile),
+        .out_map =
+            config_.staged_output ? map_of(out(), a.out, a.workspace, kWarpRows) : TensorMap{},
+        .out = out().kernels(a.out, a.workspace),
+        .statistics = statistics(a),
+        .geometry = geometry(a),
+        .sections = sections_,
+        .tickets = {counter, tickets_},
+        .scale = problem().scale,
+        .features = feature_parameters(a),
+        .bias = config_.staged_bias ? map_of_bias(problem(), a.bias, config_.query_tile())
+                                    : TensorMap{}};
     gpu::launch(kernel_, blocks_for(tickets_), a.stream, &parameters);
   }
 

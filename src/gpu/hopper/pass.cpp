@@ -1,5 +1,7 @@
 #include "gpu/hopper/pass.hpp"
 
+#include <algorithm>
+
 #include "hopper/limits.h"
 
 namespace fulmen::hopper {
@@ -25,6 +27,30 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
     shape.stride_bytes[3] = kPackedWrapBytes - token_bytes;
   }
   return gpu::encode_tensor_map(shape);
+}
+
+// A packed sequence's neighbours in the bias may hold anything, and the backward kernel does not
+// mask the queries past its end.
+bool bias_suits_tma(const Problem& p) {
+  const auto suits = [](int64_t stride) {
+    return stride >= 0 && stride % 8 == 0 && stride < int64_t{1} << 39;
+  };
+  const auto& strides = p.bias.strides;
+  const int32_t dtype = gpu::element_of(p) == Element::kFloat16 ? FULMEN_FLOAT16 : FULMEN_BFLOAT16;
+  return p.bias.dtype == dtype && !p.is_packed() && p.bias.unaligned == 0 && strides[3] == 1 &&
+         strides[2] != 0 && std::all_of(strides, strides + 3, suits);
+}
+
+TensorMap map_of_bias(const Problem& p, const void* data, int box_rows) {
+  const auto extent = [&](int axis) {
+    return static_cast<uint64_t>(p.bias.strides[axis] == 0 ? 1 : p.bias.shape[axis]);
+  };
+  const auto bytes = [&](int axis) { return static_cast<uint64_t>(p.bias.strides[axis] * 2); };
+  return gpu::encode_tensor_map({.data = const_cast<void*>(data),
+                                 .rank = 4,
+                                 .extents = {extent(3), extent(2), extent(1), extent(0)},
+                                 .stride_bytes = {bytes(2), bytes(1), bytes(0)},
+                                 .box = {kSlabColumns, static_cast<uint32_t>(box_rows), 1, 1, 1}});
 }
 
 }  // namespace fulmen::hopper

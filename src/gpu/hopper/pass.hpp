@@ -15,6 +15,10 @@ using gpu::Pass;
 // `data` is the caller's pointer.
 TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows);
 
+// Whether the first bias has q's type and a value for each score, in rows that TMA can read.
+bool bias_suits_tma(const Problem& problem);
+TensorMap map_of_bias(const Problem& problem, const void* data, int box_rows);
+
 std::unique_ptr<Plan> make_forward(const Problem& problem);
 std::unique_ptr<Plan> make_backward(const Problem& problem);
 

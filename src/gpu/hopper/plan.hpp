@@ -15,7 +15,11 @@ std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device
 
 std::unique_ptr<Plan> make_plan(const Problem& problem);
 
-// Every program that a plan can ask for. Needs no GPU.
+// Every program without Features that a plan can ask for. Needs no GPU.
 std::vector<gpu::Program> all_programs();
+
+// Each of gpu::sample_features() at each head dim. Packing, ranges and order take turns, for four
+// rounds if `whole`.
+std::vector<gpu::Program> sample_programs(bool whole);
 
 }  // namespace fulmen::hopper

@@ -24,6 +24,8 @@ struct Structure {
   HeadDims dims;
   bool packed;
   bool ranges;
+  Features features{};
+  bool bias_suits_tma = false;
 };
 
 Structure structure_of(const Problem& problem) {
@@ -33,7 +35,9 @@ Structure structure_of(const Problem& problem) {
     dims = candidate;
     break;
   }
-  return {gpu::element_of(problem), dims, problem.is_packed(), problem.has_ranges()};
+  return {gpu::element_of(problem),  dims,
+          problem.is_packed(),       problem.has_ranges(),
+          gpu::features_of(problem), bias_suits_tma(problem)};
 }
 
 // Shared memory for tiles. The rest holds barriers, work items and statistics.
@@ -42,7 +46,9 @@ constexpr int kTileBytes = 224 * 1024;
 constexpr int tile_bytes(int rows, int columns) { return rows * columns * 2; }
 
 // A third consumer leaves each 160 registers, which hold scores, weights and an O of 64 columns.
-int most_consumers(HeadDims dims) { return dims.v <= 64 ? 3 : 2; }
+int most_consumers(const Structure& structure) {
+  return structure.dims.v <= 64 && !structure.features.has_hooks() ? 3 : 2;
+}
 
 // Three consumers hide the exponentials better and run a fifth faster, but their taller tile wastes
 // more past the last query and along the edges of a mask.
@@ -66,27 +72,46 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
                        .v_dim = v,
                        .packed = structure.packed,
                        .ranges = structure.ranges,
-                       .scale_first = scale_first,
+                       .scale_first = scale_first && !structure.features.has_terms(),
+                       .features = structure.features,
                        .consumers = consumers,
                        .key_tile = 128,
                        .q_stages = 1,
                        .kv_stages = 2,
-                       .staged_output = false};
-  // Shared memory goes first to two stages of K and V, then to a second Q, then to O.
+                       .staged_output = false,
+                       .staged_bias = structure.bias_suits_tma};
+  // Shared memory goes first to two stages of K, V and the bias, then to a second Q, then to O.
   const int q_bytes = tile_bytes(config.query_tile(), qk);
   const int room = kTileBytes - q_bytes;
-  config.key_tile = lesser(128, room / (config.kv_stages * tile_bytes(16, qk + v)) * 16);
-  const int spare = room - config.kv_stages * tile_bytes(config.key_tile, qk + v);
+  const int key_bytes =
+      config.kv_stages * tile_bytes(1, qk + v + (config.staged_bias ? config.query_tile() : 0));
+  const int unit = config.features.has_hooks() ? 64 : 16;
+  config.key_tile = lesser(128, room / key_bytes / unit * unit);
+  const int spare = room - config.key_tile * key_bytes;
   if (spare >= q_bytes) config.q_stages = 2;
-  config.staged_output = spare >= q_bytes + tile_bytes(config.query_tile(), v);
+  config.staged_output =
+      !config.features.wide && spare >= q_bytes + tile_bytes(config.query_tile(), v);
   return config;
+}
+
+int bytes_of(const BackwardConfig& c) {
+  const int columns = c.qk_dim + c.v_dim;
+  const int scores = tile_bytes(c.query_tile, c.key_tile());
+  const int dq_slots = c.dq_stages * (c.roles == Roles::kSharedDq ? 2 : 1);
+  return c.kv_stages * tile_bytes(c.key_tile(), columns) +
+         c.q_stages * (tile_bytes(c.query_tile, columns) + (c.staged_bias ? scores : 0)) +
+         (c.ds_stages + (c.roles == Roles::kSplit ? 1 : 0)) * scores +
+         dq_slots * kGroupRows * kSlabColumns * int{sizeof(float)};
 }
 
 BackwardConfig backward_config(const Structure& structure, bool ordered) {
   const auto [qk, v] = structure.dims;
   // A thread's registers for the dK and dV of 64 keys. It needs 80 more for a step, and has 208 in
   // a block of four warpgroups and 240 in one of three.
-  const int accumulators = (qk + v) / 2;
+  // Terms and dropout need some more, and softcap and dropout a second copy of the weights.
+  const Features& features = structure.features;
+  const int extra = features.softcap || features.has_dropout() ? 32 : 0;
+  const int accumulators = (qk + v) / 2 + extra;
   const Roles roles = accumulators <= 128   ? Roles::kOwnDq
                       : accumulators <= 160 ? Roles::kSharedDq
                                             : Roles::kSplit;
@@ -96,19 +121,29 @@ BackwardConfig backward_config(const Structure& structure, bool ordered) {
                         .packed = structure.packed,
                         .ranges = structure.ranges,
                         .ordered = ordered,
+                        .features = features,
                         .roles = roles,
-                        .query_tile = accumulators <= 64 ? 128 : 64,
+                        .query_tile = accumulators <= 64 && !features.has_terms() ? 128 : 64,
                         .kv_stages = qk == 64 ? 2 : 1,
-                        .q_stages = qk == 128 ? 3 : 2,
+                        .q_stages = 2,
                         .ds_stages = roles == Roles::kSplit ? 1 : 2,
-                        .dq_stages = roles == Roles::kOwnDq ? 2 : 1};
+                        .dq_stages = 1,
+                        .staged_bias = false};
+  if (roles == Roles::kOwnDq && config.query_tile * qk > kGroupRows * kSlabColumns)
+    config.dq_stages = 2;
+  // What is left of shared memory goes first to the bias, then to a third stage of Q and dO.
+  config.staged_bias = structure.bias_suits_tma;
+  if (bytes_of(config) > kTileBytes) config.staged_bias = false;
+  config.q_stages = 3;
+  if (bytes_of(config) > kTileBytes) config.q_stages = 2;
   return config;
 }
 
 template <class Config>
 std::string name_of(const char* pass, const Config& config) {
   return concat(pass, config.element == Element::kFloat16 ? "-fp16" : "-bf16", "-d", config.qk_dim,
-                "-", config.v_dim, config.packed ? "-packed" : "", config.ranges ? "-ranges" : "");
+                "-", config.v_dim, config.packed ? "-packed" : "", config.ranges ? "-ranges" : "",
+                gpu::name_of(config.features), config.staged_bias ? "-staged" : "");
 }
 
 template <class Config, class... Fields>
@@ -118,14 +153,15 @@ std::string source_of(const char* pass, const char* type, const Config& config,
                 " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
                 "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
                 ", .packed = ", config.packed, ", .ranges = ", config.ranges, fields...,
-                "};\n#include \"hopper/", pass, ".cuh\"\n");
+                ", .staged_bias = ", config.staged_bias, "};\n#include \"hopper/", pass,
+                ".cuh\"\n");
 }
 
 }  // namespace
 
 ForwardConfig forward_config(const Problem& problem) {
   const Structure structure = structure_of(problem);
-  const bool three = most_consumers(structure.dims) == 3 && fills_three_consumers(problem);
+  const bool three = most_consumers(structure) == 3 && fills_three_consumers(problem);
   return forward_config(structure, !is_fusable(problem.scale), three ? 3 : 2);
 }
 
@@ -141,20 +177,20 @@ gpu::Program program_of(const ForwardConfig& c) {
   return {concat(name_of("forward", c), c.scale_first ? "-scale-first" : "", "-", c.query_tile(),
                  "x", c.key_tile),
           source_of("forward", "ForwardConfig", c, ", .scale_first = ", c.scale_first,
-                    ", .consumers = ", c.consumers, ", .key_tile = ", c.key_tile,
-                    ", .q_stages = ", c.q_stages, ", .kv_stages = ", c.kv_stages,
-                    ", .staged_output = ", c.staged_output),
+                    ", .features = ", gpu::source_of(c.features), ", .consumers = ", c.consumers,
+                    ", .key_tile = ", c.key_tile, ", .q_stages = ", c.q_stages,
+                    ", .kv_stages = ", c.kv_stages, ", .staged_output = ", c.staged_output),
           kArch};
 }
 
 gpu::Program program_of(const BackwardConfig& c) {
   return {concat(name_of("backward", c), c.ordered ? "-ordered" : "", "-", c.query_tile, "x",
                  c.key_tile()),
-          source_of("backward", "BackwardConfig", c, ", .ordered = ", c.ordered,
-                    ", .roles = fulmen::hopper::Roles{", static_cast<int>(c.roles),
-                    "}, .query_tile = ", c.query_tile, ", .kv_stages = ", c.kv_stages,
-                    ", .q_stages = ", c.q_stages, ", .ds_stages = ", c.ds_stages,
-                    ", .dq_stages = ", c.dq_stages),
+          source_of("backward", "BackwardConfig", c, ", .ordered = ", c.ordered, ", .features = ",
+                    gpu::source_of(c.features), ", .roles = fulmen::hopper::Roles{",
+                    static_cast<int>(c.roles), "}, .query_tile = ", c.query_tile,
+                    ", .kv_stages = ", c.kv_stages, ", .q_stages = ", c.q_stages,
+                    ", .ds_stages = ", c.ds_stages, ", .dq_stages = ", c.dq_stages),
           kArch};
 }
 
@@ -168,10 +204,33 @@ std::vector<gpu::Program> all_programs() {
           programs.push_back(program_of(backward_config(structure, ordered)));
         }
         for (const bool scale_first : {false, true}) {
-          for (int consumers = 2; consumers <= most_consumers(dims); ++consumers) {
+          for (int consumers = 2; consumers <= most_consumers(structure); ++consumers) {
             programs.push_back(program_of(forward_config(structure, scale_first, consumers)));
           }
         }
+      }
+    }
+  }
+  return programs;
+}
+
+std::vector<gpu::Program> sample_programs(bool whole) {
+  std::vector<gpu::Program> programs;
+  for (const bool backward : {false, true}) {
+    size_t row = 0;
+    for (const Features& features : gpu::sample_features(backward)) {
+      ++row;
+      for (size_t i = 0; i < (whole ? 16 : 4); ++i) {
+        const size_t turn = i + i / 4 + row;
+        const bool packed = turn % 2 == 1;
+        const Structure structure{Element::kBfloat16,
+                                  kHeadDims[i % 4],
+                                  packed,
+                                  !features.mapped && turn % 3 == 0,
+                                  features,
+                                  !packed && features.biases[0] == BiasType::kBfloat16};
+        programs.push_back(backward ? program_of(backward_config(structure, turn / 2 % 2 == 1))
+                                    : program_of(forward_config(structure, false, 2)));
       }
     }
   }

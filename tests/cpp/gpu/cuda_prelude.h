@@ -67,6 +67,7 @@ template <class T>
 T __ldg(const T*);
 size_t __cvta_generic_to_shared(const void*);
 
+int __clz(int);
 int __ffs(int);
 int __popc(unsigned);
 unsigned __umulhi(unsigned, unsigned);

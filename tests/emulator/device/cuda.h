@@ -36,6 +36,9 @@ struct alignas(16) uint4 {
 #define fmaf(a, b, c) __builtin_fmaf(a, b, c)
 #define __uint_as_float(x) __builtin_bit_cast(float, static_cast<uint32_t>(x))
 #define __float_as_uint(x) __builtin_bit_cast(uint32_t, static_cast<float>(x))
+#define __clz(x) ((x) == 0 ? 32 : __builtin_clz(x))
+#define __ffs(x) __builtin_ffs(x)
+#define __popc(x) __builtin_popcount(x)
 #define fmaxf(a, b) ::emulator::larger(a, b)
 #define __syncthreads() ::emulator::meet(0, ::emulator::kWholeBlock, true)
 

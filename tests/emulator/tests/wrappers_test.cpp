@@ -31,9 +31,10 @@ TEST(Wrappers, LanesExchangeValues) {
     data[192 + t] = ballot(t % 3 == 0);
     data[256 + t] = any(t == 40) + 10 * warp() + 100 * lane();
     data[320 + t] = warp_min(20 - t);
-    data[384 + t] = warp_max(20 - t);)",
+    data[384 + t] = warp_max(20 - t);
+    data[448 + t] = from_lane(t, 7 * t % 32);)",
                           64}
-                        .run(Words(448));
+                        .run(Words(512));
 
   EXPECT_EQ(slice(got, 0, 64), tabulate(64, [](int t) { return t < 32 ? 1 : 225; }));
   EXPECT_EQ(slice(got, 64, 64), tabulate(64, [](int t) { return t ^ 5; }));
@@ -43,6 +44,7 @@ TEST(Wrappers, LanesExchangeValues) {
   EXPECT_EQ(slice(got, 256, 64), tabulate(64, [](int t) { return t / 32 * 11 + t % 32 * 100; }));
   EXPECT_EQ(slice(got, 320, 64), tabulate(64, [](int t) { return t < 32 ? -11 : -43; }));
   EXPECT_EQ(slice(got, 384, 64), tabulate(64, [](int t) { return t < 32 ? 20 : -12; }));
+  EXPECT_EQ(slice(got, 448, 64), tabulate(64, [](int t) { return t / 32 * 32 + 7 * t % 32; }));
 }
 
 TEST(Wrappers, TheSameSingleLaneIsElectedEachTime) {
@@ -59,15 +61,16 @@ TEST(Wrappers, ApproximationsFlushAndKeepTheirLimits) {
     if (t == 4 || t == 5) floats[t] = ptx::log2(floats[t]);
     if (t == 6 || t == 7) floats[t] = reciprocal(floats[t]);
     if (t == 8) floats[t] = rounded_product(floats[t], floats[t]) - 1.0F;
-    if (t == 9) floats[t] = infinity();)"}
-                        .run(tabulate(10, [&](int i) { return bits_of(x[i % 9]); }));
+    if (t == 9) floats[t] = infinity();
+    if (t == 10 || t == 11) floats[t] = square_root(t == 10 ? 0.0F : floats[t] + 132.0F);)"}
+                        .run(tabulate(12, [&](int i) { return bits_of(x[i % 9]); }));
 
   std::vector<float> values(got.size());
   std::ranges::transform(got, values.begin(), std::bit_cast<float, uint32_t>);
   using testing::FloatEq;
   // A fused product would keep a further 2^-24.
   EXPECT_THAT(values, ElementsAre(1, 0, 0, FloatEq(1.2311444F), -INFINITY, FloatEq(3.3219281F), 0,
-                                  FloatEq(1 / 3.0F), 0x1p-11F, INFINITY));
+                                  FloatEq(1 / 3.0F), 0x1p-11F, INFINITY, 0, FloatEq(1.4142135F)));
 }
 
 TEST(Wrappers, PackingRoundsToEvenAndPutsTheFirstValueLow) {

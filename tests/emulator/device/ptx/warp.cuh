@@ -28,6 +28,10 @@ EMULATOR_UNCHECKED T exchange(T x, int lane_xor) {
   return x;
 }
 
+EMULATOR_UNCHECKED inline uint32_t from_lane(uint32_t x, int lane) {
+  return static_cast<uint32_t>(emulator::gather("from_lane", x)[lane & 31]);
+}
+
 EMULATOR_UNCHECKED inline uint32_t ballot(bool x) {
   const uint64_t* votes = emulator::gather("ballot", x ? 1 : 0);
   uint32_t bits = 0;

@@ -1,0 +1,132 @@
+// The backward kernel's work between its products: from S to P, and from dP to dS. Keys are rows.
+#pragma once
+
+#include "common/hooks.cuh"
+#include "hopper/backward_loader.cuh"
+#include "hopper/mma.cuh"
+
+namespace fulmen::hopper::backward {
+
+using Scores = Accumulator<kQueryTile>;
+using NarrowScores = Operand<kQueryTile>;
+
+constexpr bool kTwoWeights = kFeatures.softcap || kFeatures.has_dropout();
+
+struct Weights {
+  NarrowScores for_values;  // P, and 0 where it is dropped.
+  // Only with kTwoWeights: P times softcap's derivative, and negated where it is dropped.
+  NarrowScores for_scores;
+};
+
+// One step of one warp.
+class Weigher {
+ public:
+  // `first_key` is the warpgroup's, and `warp_row` counts from the start of the key tile.
+  FULMEN_INLINE Weigher(const BackwardParameters& p, const Item& item, const QueryStage& stage,
+                        const RecordFront& record, int first_key, int warp_row)
+      : p_(p),
+        item_(item),
+        stage_(stage),
+        record_(record),
+        first_key_(first_key),
+        warp_row_(warp_row) {}
+
+  // The product that gives s has been started, and is the only one running.
+  FULMEN_INLINE Weights finish_and_weigh(Scores& s) {
+    const RecordHeader& header = record_.header;
+    const bool is_exact = ptx::any(header.is_exact != 0);
+    const bool is_partial =
+        ptx::any(!is_full_in_map() || !header.all.covers({first_key_, first_key_ + kGroupRows}));
+    if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
+      drawn_ = hooks().drawn(p_.geometry.heads);
+      pin(drawn_);
+    }
+    finish<0>(s);
+
+    if constexpr (kFeatures.has_terms()) {
+      derivative_ = narrow<Element::kFloat16>(hooks().scale_and_cap(s, p_.scale));
+      if constexpr (kFeatures.softcap) pin(derivative_);
+      hooks().add_terms(s, [&] { add_first_bias(s, stage_); });
+    }
+    if constexpr (kFeatures.dropout == DropoutSource::kGiven) given_ = hooks().given();
+    const float scale = kFeatures.has_terms() ? 1.0F : p_.scale;
+    // Two copies of the exponentials also keep ptxas from lifting dP's product in among them, where
+    // there are no registers for it.
+    if (is_exact || is_partial) {
+      const Record& record = record_at(p_, header.index);
+      if (is_exact) record.subtract_max(s, scale);
+      if constexpr (kFeatures.mapped) keep_only(s, hooks().shown(), -ptx::infinity());
+      record.mask(kConfig.ranges, s, header, warp_key() + row_in_warp(0));
+      return to_weights(s, is_exact ? kLog2E : scale * kLog2E);
+    }
+    return to_weights(s, scale * kLog2E);
+  }
+
+ private:
+  FULMEN_INLINE int warp_key() const { return first_key_ + warp_row_ % kGroupRows; }
+  FULMEN_INLINE Hooks<kFeatures, kQueryTile, true> hooks() const {
+    return {p_.features, item_.place(record_.header.head), record_.header.first_query, warp_key()};
+  }
+
+  FULMEN_INLINE bool is_full_in_map() const {
+    if constexpr (!kFeatures.mapped) return true;
+    const int first = record_.header.first_query;
+    const Span rows{first, lesser(first + kQueryTile, item_.queries.length)};
+    const Cells<kStepCells> cells(p_.features.map.all, kPacked, item_.place(record_.header.head),
+                                  item_.queries, rows);
+    return cells.is_full<1>(lesser(first_key_, item_.keys.length - 1) / kCell);
+  }
+
+  FULMEN_INLINE void add_first_bias(Scores& s, const BiasStaging<false>& /*none*/) const {
+    hooks().add_bias<0>(s);
+  }
+  FULMEN_INLINE void add_first_bias(Scores& s, const BiasStaging<true>& staging) const {
+    add_bias<kElement, true>(s, staging.bias, warp_row_, p_.features.terms.biases[0].scale);
+  }
+
+  FULMEN_INLINE bool is_kept(int row, int n) const {
+    if constexpr (!kFeatures.has_dropout()) return true;
+    return kFeatures.dropout == DropoutSource::kDrawn ? drawn_.at(row, n) : given_.at(row, n);
+  }
+
+  FULMEN_INLINE Weights to_weights(Scores& s, float factor) const {
+    record_.to_weights(s, factor);
+    Scores second;
+    s.for_each([&](int row, int n, float& x) {
+      const float sloped =
+          kFeatures.softcap ? x * widen<Element::kFloat16>(derivative_, row, n) : x;
+      second.at(row, n) = is_kept(row, n) ? sloped : -sloped;
+      x = is_kept(row, n) ? x : 0.0F;
+    });
+    return {narrow<kElement>(s), kTwoWeights ? narrow<kElement>(second) : NarrowScores{}};
+  }
+
+  const BackwardParameters& p_;
+  const Item& item_;
+  const QueryStage& stage_;
+  const RecordFront& record_;
+  int first_key_;
+  int warp_row_;
+
+  NarrowScores derivative_;  // Of softcap, in fp16.
+  DrawnBits<kQueryTile, true> drawn_;
+  StoredBits<kQueryTile> given_;
+};
+
+// dS = P (dP - delta), from the rounded P: there is no room to keep the other.
+FULMEN_INLINE NarrowScores to_score_gradients(const BackwardParameters& p,
+                                              const NarrowScores& weights, Scores& dp,
+                                              const RecordFront& record) {
+  record.delta.for_each([&](int row, int n, float delta) {
+    const float weight = widen<kElement>(weights, row, n);
+    float& x = dp.at(row, n);
+    if constexpr (kFeatures.has_dropout()) {
+      x = weight * (weight < 0.0F ? delta : fmaf(x, p.features.dropout.scale, -delta));
+    } else {
+      x = weight * (x - delta);
+    }
+  });
+  return narrow<kElement>(dp);
+}
+
+}  // namespace fulmen::hopper::backward

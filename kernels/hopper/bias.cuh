@@ -1,0 +1,48 @@
+// A bias that comes through shared memory, in tiles whose rows are queries.
+#pragma once
+
+#include "common/features.h"
+#include "hopper/tile.cuh"
+#include "ptx/mma_sync.cuh"
+
+namespace fulmen::hopper {
+
+// One thread calls it. The barrier must have been told to expect the bytes.
+template <int kQueries, int kKeys>
+FULMEN_INLINE void start_bias_load(Tile<kQueries, kKeys>& tile, const TensorMap& map,
+                                   const Bias& bias, const Head& head, int query, int key,
+                                   ptx::Barrier& barrier) {
+  const int index = bias.head_stride != 0 ? head.index : 0;
+  const int sequence = bias.sequence_stride != 0 ? head.sequence : 0;
+  UNROLLED
+  for (int slab = 0; slab < tile.kSlabs; ++slab) {
+    const ptx::Coordinates<4> at{{key + slab * kSlabColumns, query, index, sequence}};
+    ptx::load_box(tile.slabs[slab], map, at, barrier);
+  }
+}
+
+// s += scale * bias, for a warp whose rows start at the tile's query `first` or, if kByKey, at its
+// key `first`.
+template <Element kElement, bool kByKey, int kColumns, int kQueries, int kKeys>
+FULMEN_INLINE void add_bias(Accumulator<kColumns>& s, const Tile<kQueries, kKeys>& tile, int first,
+                            float scale) {
+  const int lane = ptx::lane();
+  UNROLLED
+  for (int step = 0; step < kColumns / 16; ++step) {
+    const int row = kByKey ? 16 * step + lane / 16 * 8 + lane % 8 : first + lane % 16;
+    const int slab = kByKey ? first / kSlabColumns : step / 4;
+    const int chunk = kByKey ? first % kSlabColumns / 8 + lane / 8 % 2 : step % 4 * 2 + lane / 16;
+    uint32_t pairs[4];
+    ptx::load_matrices<kByKey>(
+        pairs, ptx::shared_address(tile.slabs[slab][row]) + (chunk ^ lane % 8) * 16);
+    UNROLLED
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = ptx::unpack<kElement>(pairs[i]);
+      float* to = &s.x[8 * step + 2 * i];
+      to[0] = fmaf(pair.x, scale, to[0]);
+      to[1] = fmaf(pair.y, scale, to[1]);
+    }
+  }
+}
+
+}  // namespace fulmen::hopper

@@ -1,0 +1,193 @@
+// The shared memory of the forward kernel, and the warps that schedule and fill it.
+#pragma once
+
+#include "common/cells.cuh"
+#include "common/mask.cuh"
+#include "hopper/bias.cuh"
+#include "hopper/forward_parameters.h"
+
+namespace fulmen::hopper::forward {
+
+constexpr Element kElement = kConfig.element;
+constexpr Features kFeatures = kConfig.features;
+constexpr bool kMapped = kFeatures.mapped;
+constexpr bool kPacked = kConfig.packed;
+constexpr int kConsumers = kConfig.consumers;
+constexpr int kQueryTile = kConfig.query_tile();
+constexpr int kKeyTile = kConfig.key_tile;
+
+constexpr int kBlockCells = kKeyTile / kCell;
+static_assert(!kMapped || kKeyTile % kCell == 0);
+
+// The next item is asked for this many key blocks before the loader runs out of them.
+constexpr int kLookahead = 2;
+
+// One tile of queries of one head.
+struct Item {
+  Extent queries;
+  Extent keys;
+  Band band;
+  int32_t head;
+  int32_t first_query;
+  int32_t first_key;  // Of block 0.
+  int32_t blocks;     // At least 1.
+  Span full_blocks;   // Those that need no mask.
+  bool is_end;
+  int32_t sequence;
+  Span cells;  // Of keys. With a map, block 0 starts at key 0, and `blocks` counts those visited.
+
+  FULMEN_INLINE Head place() const { return {sequence, head, queries, keys}; }
+  FULMEN_INLINE auto cells_in(const CellPlane& plane) const {
+    const Span rows{first_query, lesser(first_query + kQueryTile, queries.length)};
+    return Cells<kQueryTile / kCell>(plane, kPacked, place(), queries, rows);
+  }
+};
+
+// What the loader of K tells the consumers of a block that it has found in the map.
+struct Block {
+  int32_t first_key;
+  int32_t is_full;
+};
+
+using QueryTile = Tile<kQueryTile, kConfig.qk_dim>;
+using KeyTile = Tile<kKeyTile, kConfig.qk_dim>;
+using ValueTile = Tile<kKeyTile, kConfig.v_dim>;
+using OutputTile = Tile<kQueryTile, kConfig.v_dim>;
+using BiasTile = Tile<kQueryTile, round_up(kKeyTile, kSlabColumns)>;
+
+template <bool kStaged>
+struct Staging {};
+template <>
+struct Staging<true> {
+  OutputTile o;
+};
+
+template <bool kStaged>
+struct BiasStaging {};
+template <>
+struct BiasStaging<true> {
+  BiasTile bias[kConfig.kv_stages];
+};
+
+struct Shared : Staging<kConfig.staged_output>, BiasStaging<kConfig.staged_bias> {
+  QueryTile q[kConfig.q_stages];
+  KeyTile k[kConfig.kv_stages];
+  ValueTile v[kConfig.kv_stages];
+  Gates<kConfig.q_stages> q_gates;
+  Gates<kConfig.kv_stages> k_gates;
+  Gates<kConfig.kv_stages> v_gates;
+  WorkQueue<Item> queue;
+  Gates<kConfig.kv_stages> bias_gates;
+  Block blocks[kConfig.kv_stages];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// Queries that see nothing get one block past the last key, which loads as zeros.
+FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach reach) {
+  constexpr int kAlignment = kFeatures.has_hooks() ? 32 : 1;
+  const bool is_blind = reach.any.empty();
+  if constexpr (kMapped) {
+    const Span cells = cells_of(reach.any);
+    item.cells = cells;
+    item.blocks = greater(item.cells_in(p.features.map.any).count_in<kBlockCells>(cells), 1);
+    reach.any.begin = 0;
+  } else {
+    reach.any.begin &= -kAlignment;
+    item.first_key = is_blind ? round_up(item.keys.length, kAlignment) : reach.any.begin;
+    item.blocks = kAlignment > 1 && is_blind ? 1 : greater(ceil_div(reach.any.size(), kKeyTile), 1);
+  }
+  item.full_blocks = reach.all.empty() ? Span{0, 0}
+                                       : Span{ceil_div(reach.all.begin - reach.any.begin, kKeyTile),
+                                              (reach.all.end - reach.any.begin) / kKeyTile};
+}
+
+// Turns tickets into items, and loads their queries.
+FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
+  const Geometry& geometry = p.geometry;
+  Ring queries(shared.q, shared.q_gates);
+  Scheduler scheduler(shared.queue);
+  scheduler.run(p.tickets, [&](uint32_t ticket) {
+    const Sections::Job job = p.sections.job(ticket);
+    const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
+    const TilePlace tile =
+        place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
+    if (tile.tokens.empty()) return;
+
+    Item& item = scheduler.draft();
+    item.head = job.unit % geometry.heads;
+    item.first_query = tile.tokens.begin;
+    item.queries = tile.extent;
+    item.keys = extent_of(kPacked, geometry.keys, tile.sequence);
+    item.band = geometry.band.resolve(item.queries.length, item.keys.length);
+    if constexpr (kFeatures.has_hooks()) item.sequence = tile.sequence;
+    choose_blocks(p, item, reach_of(kConfig.ranges, geometry, item.band, tile.extent, tile.tokens));
+
+    scheduler.hand_out([&](const Item& item) {
+      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});
+    });
+  });
+}
+
+// Calls load(item, first_key) for each block of each item. K, V and the bias each have a warp, so
+// that none holds up another.
+template <bool kAsksForWork>
+FULMEN_INLINE void for_each_block(const ForwardParameters& p, Shared& shared, const auto& load) {
+  for_each_item(shared.queue, [&](const Item& item) {
+    const int blocks = ptx::uniform(item.blocks);
+    Span cells = item.cells;
+    ROLLED
+    for (int block = blocks - 1; block >= 0; --block) {
+      if (kAsksForWork && block == lesser(kLookahead, blocks - 1)) shared.queue.ask_for_next();
+      if constexpr (kMapped) {
+        const int cell = item.cells_in(p.features.map.any).last_in(cells);
+        cells.end =
+            cell < 0 ? ceil_div(item.keys.length, kKeyTile) * kBlockCells : cell & -kBlockCells;
+        load(item, cells.end * kCell);
+      } else {
+        load(item, item.first_key + block * kKeyTile);
+      }
+    }
+  });
+}
+
+FULMEN_INLINE Place<kPacked> place_of_keys(const ForwardParameters& p, const Item& item, int key) {
+  return {item.keys, item.head / p.geometry.group, key};
+}
+
+FULMEN_INLINE void load_keys(const ForwardParameters& p, Shared& shared) {
+  Ring ring(shared.k, shared.k_gates);
+  for_each_block<true>(p, shared, [&](const Item& item, int key) {
+    if constexpr (kMapped) {
+      const bool is_full = item.full_blocks.contains(key / kKeyTile) &&
+                           item.cells_in(p.features.map.all).is_full<kBlockCells>(key / kCell);
+      ring.claim();
+      if (ptx::elect()) shared.blocks[ring.stage()] = {key, is_full};
+    }
+    load_next(ring, p.k, place_of_keys(p, item, key));
+  });
+}
+
+FULMEN_INLINE void load_values(const ForwardParameters& p, Shared& shared) {
+  Ring ring(shared.v, shared.v_gates);
+  for_each_block<false>(p, shared, [&](const Item& item, int key) {
+    load_next(ring, p.v, place_of_keys(p, item, key));
+  });
+}
+
+// A template, since only some kernels have the member.
+FULMEN_INLINE void load_bias(const ForwardParameters& p, auto& shared) {
+  if constexpr (kConfig.staged_bias) {
+    Ring ring(shared.bias, shared.bias_gates);
+    for_each_block<false>(p, shared, [&](const Item& item, int key) {
+      BiasTile& tile = ring.claim();
+      if (ptx::elect()) {
+        ptx::arrive_expecting(ring.full(), sizeof(BiasTile));
+        start_bias_load(tile, p.bias, p.features.terms.biases[0], item.place(), item.first_query,
+                        key, ring.full());
+      }
+      ring.advance();
+    });
+  }
+}
+
+}  // namespace fulmen::hopper::forward
