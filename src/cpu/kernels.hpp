@@ -1,13 +1,16 @@
 // The vector arithmetic that the passes are made of. simd/ builds it once for each instruction set;
 // everything else in the back end is built once and calls it through this table.
 //
-// Files built with wider instruction sets include this header, so it holds only plain data.
+// Files built with wider instruction sets include this header, so it holds only plain data and
+// functions that are always inlined.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "common/visibility.h"
+#include "common/dropout.h"
+#include "common/terms.h"
+#include "common/tile_map.h"
 
 namespace fulmen::cpu {
 
@@ -26,16 +29,38 @@ struct Rows {
   int32_t count;
   int32_t dtype;
   int32_t dim;
-  int64_t stride;  // Between the elements of a row.
+  int64_t stride;                 // Between the elements of a row.
+  const float* scales = nullptr;  // With 8-bit codes: one for each row.
+};
+
+constexpr int32_t kWindow = 2 * kCell;
+
+// One bit for each column of a window.
+struct KeyBits {
+  uint64_t cells[2];
+
+  // Those from `column` to the end of its cell, as far as they fit.
+  FULMEN_INLINE uint32_t from(uint32_t column) const {
+    return static_cast<uint32_t>(cells[column / kCell] >> column % kCell);
+  }
+  FULMEN_INLINE bool is_full() const { return (cells[0] & cells[1]) == ~uint64_t{0}; }
+  FULMEN_INLINE Span hull() const {
+    if ((cells[0] | cells[1]) == 0) return {0, 0};
+    return {
+        cells[0] != 0 ? __builtin_ctzll(cells[0]) : kCell + __builtin_ctzll(cells[1]),
+        cells[1] != 0 ? kWindow - __builtin_clzll(cells[1]) : kCell - __builtin_clzll(cells[0])};
+  }
 };
 
 // Which pairs of a tile are visible: query i sees the tile's key j if begin[i] <= first_key + j <
 // end[i]. Pairs whose key lies in `clear` are known to be, and pay no masking.
 struct Sight {
-  const int32_t* begin;
-  const int32_t* end;
-  int32_t first_key;
-  Span clear;
+  const int32_t* begin = nullptr;
+  const int32_t* end = nullptr;
+  int32_t first_key = 0;
+  Span clear{};
+  const KeyBits* bits =
+      nullptr;  // Only for products: if set, bit first_key + j of bits[i] decides.
 };
 
 // Memory that will be wanted soon. Rows of a tensor often lie a page apart, where the hardware does
@@ -97,6 +122,31 @@ struct RowTerms {
   float delta;
 };
 
+// Some rows of a window, and one value for each of their pairs in `columns`.
+struct Pairs {
+  Matrix s;
+  int32_t rows;
+  Span columns;       // Whole vectors that hold every visible pair.
+  int32_t first_key;  // Of column 0.
+  const KeyBits* seen;
+  const KeyBits* kept;  // Null without dropout.
+  float kept_scale;
+};
+
+struct Terms {
+  const ScoreTerms* shared;
+  float scale;
+  bool square_root;         // Of ALiBi's distance.
+  int32_t dtypes[kBiases];  // Of the biases.
+};
+
+// What the score terms need to know of a row.
+struct RowPlace {
+  int64_t position;
+  int64_t offsets[kBiases];  // Of its entries in each bias.
+  float slope;
+};
+
 struct Kernels {
   const char* name;
   int32_t lanes;
@@ -124,6 +174,20 @@ struct Kernels {
   void (*absorb_rows)(const Scores& scores, const Softmax& softmax);
   // Turns dots[query][key] into p, and dp into the gradient of the dots.
   void (*differentiate)(const Scores& scores, const RowTerms* terms, Matrix dp);
+
+  // Turns dots into scores, or -inf where hidden. With softcap, it writes the derivative of the cap
+  // at each visible pair, unless `derivative` is null.
+  void (*apply_terms)(const Pairs& pairs, const Terms& terms, const RowPlace* places,
+                      Matrix derivative);
+  // What dropout keeps of one cell's keys, for each of the four queries in the group of `query`.
+  void (*draw)(const Pattern& pattern, int32_t query, int32_t first_key, uint64_t* kept);
+  void (*drop)(const Pairs& pairs);
+  // Turns scores into p before dropout.
+  void (*weigh)(const Pairs& pairs, const RowTerms* terms);
+  // Turns scores into p after dropout, and dp into the scores' gradient, times `scale` and, unless
+  // it is null, `derivative`. Both are 0 where hidden.
+  void (*differentiate_pairs)(const Pairs& pairs, const RowTerms* terms, Matrix dp, float scale,
+                              Matrix derivative);
 };
 
 // How many of the `remaining` vectors the next panel takes. A panel of one vector keeps too few

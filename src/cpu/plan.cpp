@@ -7,6 +7,23 @@
 
 namespace fulmen::cpu {
 
+PassPlan::PassPlan(const Problem& problem, const Kernels& kernels)
+    : Plan(problem), kernels_(kernels) {
+  const auto bytes = static_cast<int64_t>(CellMap::bytes(problem));
+  if (problem.has_tile_map == 0) map_ = layout_.reserve({bytes});
+}
+
+void PassPlan::build_tile_map(const fulmen_arguments& arguments) const {
+  CellMap(problem(), arguments.tile_map).build(arguments, /*for_one_run=*/false);
+}
+
+Extras PassPlan::prepare_extras(const fulmen_arguments& arguments) const {
+  const bool is_given = problem().has_tile_map != 0;
+  const CellMap map(problem(), is_given ? arguments.tile_map : workspace_at<void>(arguments, map_));
+  if (!is_given) map.build(arguments, /*for_one_run=*/true);
+  return {problem(), arguments, kernels_, map};
+}
+
 std::unique_ptr<Plan> make_plan(const Problem& problem) {
   const Kernels& kernels = choose_kernels();
   return problem.is_backward() ? make_backward_plan(problem, kernels)

@@ -5,7 +5,7 @@
 
 namespace fulmen::cpu {
 
-Tensor::Tensor(const fulmen_layout& layout, const void* data)
+Columns::Columns(const fulmen_layout& layout, const void* data)
     // One type describes inputs and outputs. Only Kernels::store writes through it.
     : data(static_cast<std::byte*>(const_cast<void*>(data))),
       dtype(layout.dtype),
@@ -15,25 +15,71 @@ Tensor::Tensor(const fulmen_layout& layout, const void* data)
       head_bytes(layout.strides[kHead] * element_bytes(dtype)),
       stride(layout.strides[kDim]) {}
 
+float Scales::at(int32_t sequence, int32_t head, int32_t position) const {
+  if (data == nullptr) return 1;
+  const int64_t index = block == 0 ? 0 : std::min<int64_t>(position / block, layout->shape[2] - 1);
+  const auto& strides = layout->strides;
+  return data[sequence * strides[0] + head * strides[1] + index * strides[2]];
+}
+
+Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
+    : q{{p.q, a.q}, {p.q_tail, a.q_tail}, {&p.q_scales, a.q_scales, p.q_scale_block}},
+      k{{p.k, a.k}, {p.k_tail, a.k_tail}, {&p.k_scales, a.k_scales, p.k_scale_block}},
+      v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}},
+      dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {}
+
 RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
     : tensor_(tensor), count_(keys.size()) {
-  const int32_t first = tile.segment.first_key + keys.begin;
+  const Segment& segment = tile.segment;
+  const auto find = [&](const Columns columns, Starts& starts) {
+    for (int32_t i = 0; i < count_; ++i) {
+      starts[i] = columns.row(segment.batch, segment.first_key + keys.begin + i, tile.kv_head);
+    }
+  };
+  find(tensor.front, starts_);
+  if (tensor.tail.dim > 0) find(tensor.tail, tail_starts_);
+  if (!is_eight_bit(tensor.front.dtype)) return;
   for (int32_t i = 0; i < count_; ++i) {
-    starts_[i] = tensor.row(tile.segment.batch, first + i, tile.kv_head);
+    scales_[i] = tensor.scales.at(segment.sequence, tile.kv_head, keys.begin + i);
   }
 }
 
 RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind)
     : tensor_(tensor), count_(queries.count()) {
-  const int32_t batch = queries.tile().segment.batch;
+  const Segment& segment = queries.tile().segment;
+  const auto find = [&](const Columns columns, Starts& starts) {
+    for (int32_t i = 0; i < count_; ++i) {
+      const bool skip = skip_blind && queries.keys_of(i).empty();
+      starts[i] = skip ? nullptr : columns.row(segment.batch, queries.token(i), queries.head(i));
+    }
+  };
+  find(tensor.front, starts_);
+  if (tensor.tail.dim > 0) find(tensor.tail, tail_starts_);
+  if (!is_eight_bit(tensor.front.dtype)) return;
   for (int32_t i = 0; i < count_; ++i) {
-    const bool skip = skip_blind && queries.keys_of(i).empty();
-    starts_[i] = skip ? nullptr : tensor.row(batch, queries.token(i), queries.head(i));
+    const bool skip = starts_[i] == nullptr;
+    scales_[i] = skip ? 1 : tensor.scales.at(segment.sequence, queries.head(i), queries.query(i));
   }
 }
 
+bool RowList::load(const Kernels& kernels, Matrix to, Span rows) const {
+  const bool front_is_finite = kernels.load(part(tensor_.front, starts_, rows), to);
+  if (tensor_.tail.dim == 0) return front_is_finite;
+  const Rows tail = part(tensor_.tail, tail_starts_, rows);
+  const bool tail_is_finite = kernels.load(tail, to.from(0, tensor_.front.dim));
+  const int32_t dim = tensor_.front.dim + tail.dim;
+  clear(to.from(0, dim), {0, tail.count}, round_up(dim, kernels.lanes) - dim);
+  return front_is_finite && tail_is_finite;
+}
+
+void RowList::store(const Kernels& kernels, Matrix from, Span rows, const float* divisors) const {
+  kernels.store(from, divisors, part(tensor_.front, starts_, rows));
+  if (tensor_.tail.dim == 0) return;
+  kernels.store(from.from(0, tensor_.front.dim), divisors, part(tensor_.tail, tail_starts_, rows));
+}
+
 void Wishes::add(const RowList& list) {
-  const Rows rows = list.all();
+  const Rows rows = list.front();
   if (rows.stride != 1) return;
   size_t count = lookahead_.end - rows_.data();
   for (int32_t i = 0; i < rows.count; ++i) {
@@ -44,20 +90,36 @@ void Wishes::add(const RowList& list) {
 }
 
 QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile)
-    : tile_(tile) {
+    : QueryTile(problem, arguments, tile, problem.group()) {}
+
+QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments,
+                     const Segment& segment, int32_t head, Span queries)
+    : QueryTile(problem, arguments,
+                {.segment = segment,
+                 .kv_head = head / problem.group(),
+                 .index = 0,
+                 .first = int64_t{queries.begin} * problem.group() + head % problem.group(),
+                 .count = queries.size()},
+                1) {}
+
+QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile,
+                     int32_t step)
+    : tile_(tile), step_(step) {
   const Segment& segment = tile.segment;
   const int32_t group = problem.group();
   auto query = static_cast<int32_t>(tile.first / group);
   auto member = static_cast<int32_t>(tile.first % group);
+  const bool has_ranges = problem.has_ranges();
+  const KeyRanges ranges = problem.ranges(arguments);
   for (int32_t row = 0; row < tile.count; ++row) {
     tokens_[row] = segment.first_query + query;
     heads_[row] = tile.kv_head * group + member;
     Span keys = segment.band.keys_of(query);
-    if (problem.has_ranges() && !keys.empty()) {
-      keys = intersect(keys, problem.ranges(arguments).at(segment.batch, tokens_[row]));
-    }
+    if (has_ranges && !keys.empty()) keys = intersect(keys, ranges.at(segment.batch, tokens_[row]));
     set_keys(row, keys);
-    if (++member == group) {
+    if (step == 1) {
+      ++query;
+    } else if (++member == group) {
       member = 0;
       ++query;
     }
@@ -115,9 +177,8 @@ void Panels::clear(int32_t rows) const {
 }
 
 void Panels::load(const RowList& rows, Span panel, Matrix staging) const {
-  const Rows part = rows.part(panel.begin, panel.size());
-  kernels_.load(part, staging);
-  cpu::clear(staging, {part.count, panel.size()}, dim_);
+  rows.load(kernels_, staging, panel);
+  cpu::clear(staging, {rows.count() - panel.begin, panel.size()}, dim_);
   kernels_.transpose(staging, panel.size(), dim_, (*this)[panel]);
 }
 

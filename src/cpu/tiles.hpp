@@ -14,44 +14,102 @@ namespace fulmen::cpu {
 constexpr int32_t kMaxTile = 256;  // Rows or keys.
 constexpr int32_t kLineFloats = 16;
 
-// One of q, k, v, out and their gradients.
-struct Tensor {
-  Tensor(const fulmen_layout& layout, const void* data);
+// dp and delta nearly cancel, so both are summed in runs of this many terms: one long run of equal
+// terms would round the same way at each.
+constexpr int32_t kRun = 64;
+
+// The shortest run that holds both.
+inline Span join(Span a, Span b) {
+  if (a.empty() || b.empty()) return a.empty() ? b : a;
+  return {lesser(a.begin, b.begin), greater(a.end, b.end)};
+}
+
+// One layout's worth of q, k, v, out or a gradient.
+struct Columns {
+  Columns() = default;
+  Columns(const fulmen_layout& layout, const void* data);
 
   std::byte* row(int32_t batch, int32_t token, int32_t head) const {
     return data + batch * batch_bytes + token * token_bytes + head * head_bytes;
   }
 
-  std::byte* data;
-  int32_t dtype;
-  int32_t dim;
-  int64_t batch_bytes;
-  int64_t token_bytes;
-  int64_t head_bytes;
-  int64_t stride;
+  std::byte* data = nullptr;
+  int32_t dtype = FULMEN_ABSENT;
+  int32_t dim = 0;
+  int64_t batch_bytes = 0;
+  int64_t token_bytes = 0;
+  int64_t head_bytes = 0;
+  int64_t stride = 0;
 };
+
+// Of an 8-bit tensor.
+struct Scales {
+  float at(int32_t sequence, int32_t head, int32_t position) const;
+
+  const fulmen_layout* layout = nullptr;
+  const float* data = nullptr;
+  int32_t block = 0;
+};
+
+struct Tensor {
+  Columns front;
+  Columns tail{};  // Its dim is 0 if there is none.
+  Scales scales{};
+};
+
+struct Inputs {
+  Inputs(const Problem& problem, const fulmen_arguments& arguments);
+
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor dout;
+};
+
+// What a row of q or k needs in scratch. A tail moves in vectors that start where the front ends.
+inline int32_t qk_columns(const Problem& problem) {
+  return problem.qk_dim + (problem.has_tails() ? kLineFloats : 0);
+}
 
 class QueryTile;
 
 // Where some rows of a tensor start.
 class RowList {
  public:
+  static constexpr Span kAll{0, kMaxTile};
+
   // Of k, v or their gradients, for the given keys of the tile's segment.
   RowList(const Tensor& tensor, const Tile& tile, Span keys);
   // Of q, out or their gradients. With `skip_blind`, rows that see no key are left null.
   RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind);
 
-  Rows all() const { return part(0, count_); }
-  // Cut short where the list ends.
-  Rows part(int32_t first, int32_t count) const {
-    return {starts_.data() + first, clamp(count_ - first, 0, count), tensor_.dtype, tensor_.dim,
-            tensor_.stride};
-  }
+  int32_t count() const { return count_; }
+  // Without the tail.
+  Rows front() const { return part(tensor_.front, starts_, kAll); }
+
+  // As in Kernels, with the tail. The matrix starts at the first of `rows`, which are cut short
+  // where the list ends.
+  bool load(const Kernels& kernels, Matrix to, Span rows = kAll) const;
+  void store(const Kernels& kernels, Matrix from, Span rows = kAll,
+             const float* divisors = nullptr) const;
 
  private:
+  using Starts = std::array<std::byte*, kMaxTile>;
+
+  Rows part(const Columns& columns, const Starts& starts, Span rows) const {
+    return {starts.data() + rows.begin,
+            intersect(rows, {0, count_}).size(),
+            columns.dtype,
+            columns.dim,
+            columns.stride,
+            scales_.data() + rows.begin};
+  }
+
   const Tensor& tensor_;
   int32_t count_;
-  std::array<std::byte*, kMaxTile> starts_;
+  Starts starts_;
+  Starts tail_starts_;
+  std::array<float, kMaxTile> scales_;
 };
 
 // The rows that a task's products should ask for.
@@ -75,10 +133,16 @@ class Wishes {
 class QueryTile {
  public:
   QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile);
+  // Of one head alone.
+  QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Segment& segment,
+            int32_t head, Span queries);
 
   const Tile& tile() const { return tile_; }
   int32_t count() const { return tile_.count; }
   int32_t token(int32_t row) const { return tokens_[row]; }
+  int32_t query(int32_t row) const { return tokens_[row] - tile_.segment.first_query; }
+  // The rows from one query of a head to the next.
+  int32_t step() const { return step_; }
   int32_t head(int32_t row) const { return heads_[row]; }
   Span keys_of(int32_t row) const { return {begin_[row], end_[row]}; }
 
@@ -101,7 +165,11 @@ class QueryTile {
   }
 
  private:
+  QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile,
+            int32_t step);
+
   Tile tile_;
+  int32_t step_;
   std::array<int32_t, kMaxTile> tokens_;
   std::array<int32_t, kMaxTile> heads_;
   // [0, 0) for a row that sees no key, and for the lanes past the last row.

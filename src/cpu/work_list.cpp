@@ -18,6 +18,17 @@ Span gap_before(const Packing& packing, int32_t sequence) {
 
 }  // namespace
 
+Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence) {
+  if (!problem.is_packed()) {
+    return {sequence, sequence, 0, 0, problem.band.resolve(problem.queries, problem.keys),
+            sequence};
+  }
+  const Span queries = problem.query_packing(arguments).tokens_of(sequence);
+  const Span keys = problem.key_packing(arguments).tokens_of(sequence);
+  const Band band = problem.band.resolve(queries.size(), keys.size());
+  return {2 * int64_t{sequence} + 1, 0, queries.begin, keys.begin, band, sequence};
+}
+
 int64_t WorkList::most_tiles(const Problem& problem, Along axis, int32_t tile_size) {
   const int64_t extent =
       axis == Along::kRows ? int64_t{problem.queries} * problem.group() : problem.keys;
@@ -66,21 +77,12 @@ Tile WorkList::at(const Segment& segment, int32_t kv_head, int64_t index) const 
 }
 
 Segment WorkList::segment(int64_t index) const {
-  if (!problem_.is_packed()) {
-    return {index, static_cast<int32_t>(index), 0, 0,
-            problem_.band.resolve(problem_.queries, problem_.keys)};
-  }
-  const Packing query_packing = problem_.query_packing(arguments_);
-  const Packing key_packing = problem_.key_packing(arguments_);
+  if (!problem_.is_packed()) return segment_of(problem_, arguments_, static_cast<int32_t>(index));
   const auto sequence = static_cast<int32_t>(index / 2);
-  if (index % 2 == 0) {
-    const Span queries = gap_before(query_packing, sequence);
-    const Span keys = gap_before(key_packing, sequence);
-    return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}};
-  }
-  const Span queries = query_packing.tokens_of(sequence);
-  const Span keys = key_packing.tokens_of(sequence);
-  return {index, 0, queries.begin, keys.begin, problem_.band.resolve(queries.size(), keys.size())};
+  if (index % 2 == 1) return segment_of(problem_, arguments_, sequence);
+  const Span queries = gap_before(problem_.query_packing(arguments_), sequence);
+  const Span keys = gap_before(problem_.key_packing(arguments_), sequence);
+  return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}, -1};
 }
 
 int64_t WorkList::extent(const Segment& segment) const {

@@ -15,7 +15,15 @@ struct Segment {
   int32_t first_query;
   int32_t first_key;
   Band band;
+  int32_t sequence;  // The batch entry, unless packed. Negative between sequences.
+
+  bool is_gap() const { return sequence < 0; }
+  Head head(int32_t number) const {
+    return {sequence, number, {batch, first_query, band.queries}, {batch, first_key, band.keys}};
+  }
 };
+
+Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence);
 
 // The rows of a segment are its queries times the heads of one group, query by query. So the heads
 // that share k and v share a tile, and one read of them.

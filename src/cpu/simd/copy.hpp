@@ -1,6 +1,7 @@
 // Moves tiles between the caller's tensors, of any type and strides, and fp32 scratch.
 #pragma once
 
+#include "common/eight_bit.h"
 #include "cpu/kernels.hpp"
 #include "cpu/simd/vector.hpp"
 #include "fulmen/fulmen.h"
@@ -26,6 +27,48 @@ struct Bf16 {
   using Vector = Halves;
   static FULMEN_INLINE Floats decode(Vector x) { return from_bf16(x); }
   static FULMEN_INLINE Vector encode(Floats x) { return to_bf16(x); }
+};
+
+// The top byte of an fp16.
+struct E5m2 {
+  using Element = uint8_t;
+  using Vector = Bytes;
+  static FULMEN_INLINE Floats decode(Vector x) {
+    return from_fp16(__builtin_convertvector(x, Halves) << 8);
+  }
+};
+
+// Put in the fields of an fp16, a code is 256 times too small, subnormal or not.
+struct E4m3 {
+  using Element = uint8_t;
+  using Vector = Bytes;
+  static FULMEN_INLINE Floats decode(Vector x) {
+    const Halves code = __builtin_convertvector(x, Halves);
+    const Halves size = code & 0x7f;
+    const Halves half = (code ^ size) << 8 | size << 7;
+    return from_fp16(size == 0x7f ? Halves{} + 0x7e00 : half) * 256.0F;
+  }
+};
+
+struct HiFloat8Table {
+  constexpr HiFloat8Table() {
+    for (uint32_t code = 0; code < 256; ++code) {
+      bits[code] = bf16_bits_of(EightBit::kHiFloat8, code) << 16;
+    }
+  }
+  uint32_t bits[256]{};
+};
+
+struct HiFloat8 {
+  using Element = uint8_t;
+  using Vector = Bytes;
+  static constexpr HiFloat8Table kTable{};
+  static FULMEN_INLINE Floats decode(Vector x) {
+    Words bits{};
+    FULMEN_UNROLLED
+    for (int lane = 0; lane < kLanes; ++lane) bits[lane] = kTable.bits[x[lane]];
+    return bits_as<Floats>(bits);
+  }
 };
 
 // Calls body(Type{}) with the one of the three that `dtype` names.
@@ -65,7 +108,9 @@ bool load_as(const Rows& from, Matrix to) {
   const Rows rows = from;
   const int32_t contiguous = contiguous_part(rows);
   Words not_finite{};
+  float scale = 1;
   const auto put = [&](float* place, Floats x) {
+    if constexpr (sizeof(typename Type::Element) == 1) x *= scale;
     not_finite |= bits_as<Words>(x * 0.0F);
     write(place, kAdd ? read(place) + x : x);
   };
@@ -75,6 +120,7 @@ bool load_as(const Rows& from, Matrix to) {
     }
     const std::byte* row = rows.starts[i];
     float* target = to.row(i);
+    if constexpr (sizeof(typename Type::Element) == 1) scale = rows.scales[i];
     int32_t d = 0;
     if (row != nullptr) {
       for (; d < contiguous; d += kLanes) put(target + d, read_contiguous<Type>(row, d));
@@ -110,6 +156,9 @@ void store_as(Matrix from, const float* divisors, const Rows& to) {
 }
 
 inline bool load(const Rows& from, Matrix to) {
+  if (from.dtype == FULMEN_FLOAT8_E4M3) return load_as<E4m3, false>(from, to);
+  if (from.dtype == FULMEN_FLOAT8_E5M2) return load_as<E5m2, false>(from, to);
+  if (from.dtype == FULMEN_HIFLOAT8) return load_as<HiFloat8, false>(from, to);
   return with_type(from.dtype, [&]<class Type>(Type) { return load_as<Type, false>(from, to); });
 }
 

@@ -57,6 +57,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 template <class To, class From>
 FULMEN_INLINE To bits_as(From x) {
@@ -71,6 +72,7 @@ FULMEN_INLINE To bits_as(From x) {
 
 FULMEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 FULMEN_INLINE Floats at_least(Floats floor, Floats x) { return _mm512_max_ps(floor, x); }
+FULMEN_INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 FULMEN_INLINE Floats from_fp16(Halves x) { return _mm512_cvtph_ps(bits_as<__m256i>(x)); }
 FULMEN_INLINE Halves to_fp16(Floats x) {
   return bits_as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -83,6 +85,7 @@ FULMEN_INLINE Words widen(Halves x) {
 
 FULMEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FULMEN_INLINE Floats at_least(Floats floor, Floats x) { return _mm256_max_ps(floor, x); }
+FULMEN_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 FULMEN_INLINE Floats from_fp16(Halves x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
 FULMEN_INLINE Halves to_fp16(Floats x) {
   return bits_as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -95,6 +98,7 @@ FULMEN_INLINE Words widen(Halves x) {
 
 FULMEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 FULMEN_INLINE Floats at_least(Floats floor, Floats x) { return vmaxq_f32(floor, x); }
+FULMEN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 FULMEN_INLINE Floats from_fp16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 FULMEN_INLINE Halves to_fp16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 FULMEN_INLINE Words widen(Halves x) { return vmovl_u16(x); }
@@ -103,6 +107,10 @@ FULMEN_INLINE Words widen(Halves x) { return vmovl_u16(x); }
 
 FULMEN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 FULMEN_INLINE Floats at_least(Floats floor, Floats x) { return floor > x ? floor : x; }
+FULMEN_INLINE Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
 FULMEN_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 
 constexpr uint32_t kFp16Rebias = (127U - 15U) << 23;

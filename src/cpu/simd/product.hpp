@@ -114,6 +114,12 @@ FULMEN_INLINE void multiply_panel_of(int32_t vectors, const Product& product, in
 FULMEN_INLINE Floats select_term(const Product& product, int32_t row, int32_t column, int32_t t,
                                  Floats with, Floats without) {
   const Sight& sight = *product.only;
+  if (sight.bits != nullptr) {
+    if (product.queries == Product::Queries::kAlongDepth) {
+      return select_bits(sight.bits[t].from(sight.first_key + column), with, without);
+    }
+    return (sight.bits[row].from(sight.first_key + t) & 1) != 0 ? with : without;
+  }
   if (product.queries == Product::Queries::kAlongColumns) {
     return select_visible(splat(sight.first_key + t), read<Ints>(sight.begin + column),
                           read<Ints>(sight.end + column), with, without);

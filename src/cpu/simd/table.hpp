@@ -5,6 +5,8 @@
 #include "cpu/simd/decode.hpp"
 #include "cpu/simd/product.hpp"
 #include "cpu/simd/softmax.hpp"
+#include "cpu/simd/terms.hpp"
+#include "cpu/simd/weights.hpp"
 
 namespace fulmen::cpu::FULMEN_ISA {
 
@@ -24,6 +26,11 @@ constexpr Kernels make_table(const char* name) {
       .absorb_columns = absorb_columns<>,
       .absorb_rows = absorb_rows,
       .differentiate = differentiate,
+      .apply_terms = apply_terms,
+      .draw = draw,
+      .drop = drop,
+      .weigh = weigh,
+      .differentiate_pairs = differentiate_pairs,
   };
 }
 

@@ -12,6 +12,7 @@
 namespace fulmen::cpu::FULMEN_ISA {
 
 constexpr float kInfinity = __builtin_inff();
+constexpr uint32_t kSignBit = 0x80000000;
 constexpr int kLineBytes = 64;
 using EveryLane = std::make_integer_sequence<int, kLanes>;
 
@@ -47,6 +48,12 @@ FULMEN_INLINE Ints count_from(int32_t first) { return count_from(first, EveryLan
 // `inside` in the lanes where begin <= key < end, and `outside` in the others.
 FULMEN_INLINE Floats select_visible(Ints key, Ints begin, Ints end, Floats inside, Floats outside) {
   return key < begin ? outside : (key < end ? inside : outside);
+}
+
+// `set` in each lane n whose bit n is set, and `unset` in the others.
+FULMEN_INLINE Floats select_bits(uint32_t bits, Floats set, Floats unset) {
+  const auto own = bits_as<Words>(1 << count_from(0));
+  return (bits & own) == own ? set : unset;
 }
 
 // Lane i of the result is lane kSource(i) of a and b laid end to end.

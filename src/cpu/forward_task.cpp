@@ -1,0 +1,389 @@
+// A task of the forward pass holds one tile of rows and streams the keys that they see past it.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu/forward.hpp"
+
+namespace fulmen::cpu::forward {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
+int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
+
+// Whether a few rows can read k and v where they lie.
+bool reads_in_place(const Problem& problem) {
+  return !problem.has_tails() && !is_eight_bit(problem.dtype);
+}
+
+struct Scratch {
+  Scratch(const Problem& problem, const Kernels& kernels, Tiling tiling, Arena& arena)
+      : panel(kernels.panel_vectors * kernels.lanes),
+        windows(needs_windows(problem)),
+        q_panels(kernels, arena, windows ? 0 : tiling.rows, problem.qk_dim),
+        o_panels(kernels, arena, windows ? 0 : tiling.rows, problem.v_dim),
+        q(arena.matrix(windows ? tiling.rows : few_rows(kernels), qk_columns(problem))),
+        o(arena.matrix(windows ? tiling.rows : panel, problem.v_dim)),
+        k(arena.matrix(std::max(tiling.keys, panel), qk_columns(problem))),
+        k_columns(kernels, arena, tiling.keys,
+                  windows || !reads_in_place(problem) ? problem.qk_dim : 0),
+        v(arena.matrix(tiling.keys, problem.v_dim)),
+        s(arena.matrix(std::max(panel, Window::kStrip), tiling.keys)),
+        softmax{arena.floats(tiling.rows), arena.floats(tiling.rows), arena.floats(tiling.rows)} {}
+
+  int32_t panel;
+  bool windows;
+  Panels q_panels;
+  Panels o_panels;
+  Matrix q;
+  Matrix o;
+  Matrix k;
+  KeyColumns k_columns;
+  Matrix v;
+  Matrix s;
+  Softmax softmax;
+};
+
+class Task {
+ public:
+  Task(const Job& job, const Tile& tile, Arena arena)
+      : job_(job),
+        problem_(job.extras.problem),
+        kernels_(job.extras.kernels),
+        queries_(problem_, job.extras.arguments, tile),
+        scratch_(problem_, kernels_, job.tiling, arena) {}
+
+  void attend(int32_t split) {
+    const int32_t lanes = round_up(queries_.count(), kernels_.lanes);
+    std::fill_n(scratch_.softmax.max, lanes, -kInfinity);
+    std::fill_n(scratch_.softmax.sum, lanes, 0.0F);
+    if (split == 0 && is_present(problem_.sinks) && !queries_.tile().segment.is_gap()) add_sinks();
+    const bool few = queries_.count() <= few_rows(kernels_);
+    if (scratch_.windows || (few && !reads_in_place(problem_))) {
+      attend_windows(split, few && reads_in_place(problem_));
+    } else if (few) {
+      attend_few_rows(split);
+    } else {
+      attend_panels(split);
+    }
+  }
+
+  // Joins the splits of each row, in order.
+  void merge() {
+    const RowList out(job_.out, queries_, false);
+    for (int32_t row = 0; row < queries_.count(); ++row) {
+      float max = -kInfinity;
+      for (int32_t split = 0; split < job_.tiling.splits; ++split) {
+        max = std::max(max, partial(row, split)[kPartialMax]);
+      }
+      const float shift = max == -kInfinity ? 0 : max;
+      float sum = 0;
+      float* o = scratch_.o.data;
+      clear(scratch_.o, {0, 1}, round_up(problem_.v_dim, kernels_.lanes));
+      for (int32_t split = 0; split < job_.tiling.splits; ++split) {
+        const float* part = partial(row, split);
+        const float weight = std::exp(part[kPartialMax] - shift);
+        sum += weight * part[kPartialSum];
+        for (int32_t d = 0; d < problem_.v_dim; ++d) o[d] += weight * part[kPartialOut + d];
+      }
+      scratch_.softmax.max[row] = max;
+      scratch_.softmax.sum[row] = sum;
+      write_results(out, {row, row + 1});
+    }
+  }
+
+ private:
+  // A sink is the first score that its row absorbs.
+  void add_sinks() const {
+    for (int32_t row = 0; row < queries_.count(); ++row) {
+      const float sink = job_.extras.terms.sink(queries_.head(row));
+      if (sink == -kInfinity) continue;
+      scratch_.softmax.max[row] = sink;
+      scratch_.softmax.sum[row] = std::isfinite(sink) ? 1 : std::numeric_limits<float>::quiet_NaN();
+    }
+  }
+
+  // Queries lie along the lanes: s^T = k q^T and o^T += v^T p^T, so k and v are only copied.
+  void attend_panels(int32_t split) {
+    struct Panel {
+      Span rows;
+      Span any;
+      Span all;
+    };
+    std::array<Panel, kMaxTile / 4> panels;
+    int32_t count = 0;
+    const RowList q(job_.inputs.q, queries_, true);
+    Panels::for_each(kernels_, queries_.count(), [&](Span rows) {
+      panels[count++] = {rows, queries_.keys_of_any(rows), queries_.keys_of_all(rows)};
+      scratch_.q_panels.load(q, rows, scratch_.k);
+    });
+    scratch_.o_panels.clear(queries_.count());
+
+    const RowList out(job_.out, queries_, false);
+    const Span mine = keys_of_split(split);
+    Wishes wishes;
+    for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
+      const Span tile = tile_at(first, mine);
+      rows_of(job_.inputs.k, tile).load(kernels_, scratch_.k);
+      const bool finite = rows_of(job_.inputs.v, tile).load(kernels_, scratch_.v);
+      wishes.clear();
+      wishes.add(rows_of(job_.inputs.k, tile_at(tile.end, mine)));
+      wishes.add(rows_of(job_.inputs.v, tile_at(tile.end, mine)));
+      if (tile.end == mine.end) wishes.add(out);
+      for (int32_t i = 0; i < count; ++i) {
+        const auto [rows, any, all] = panels[i];
+        const Span keys = intersect(tile, any);
+        if (keys.empty()) continue;
+        const Matrix s{scratch_.s.data, rows.size()};
+        const Sight sight = queries_.sight(rows.begin, keys.begin, all);
+        const Softmax softmax = softmax_from(rows.begin);
+        kernels_.multiply({.c = s,
+                           .a = scratch_.k.from(keys.begin - first, 0),
+                           .b = scratch_.q_panels[rows],
+                           .rows = keys.size(),
+                           .columns = rows.size(),
+                           .depth = problem_.qk_dim,
+                           .lookahead = wishes.lookahead()});
+        kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight}, softmax);
+        kernels_.multiply({.c = scratch_.o_panels[rows],
+                           .a = scratch_.v.from(keys.begin - first, 0),
+                           .b = s,
+                           .rows = problem_.v_dim,
+                           .columns = rows.size(),
+                           .depth = keys.size(),
+                           .transpose_a = true,
+                           .accumulate = true,
+                           .shrink = softmax.shrink,
+                           .only = finite || all.covers(keys) ? nullptr : &sight,
+                           .queries = Product::Queries::kAlongColumns,
+                           .lookahead = wishes.lookahead()});
+      }
+    }
+
+    for (int32_t i = 0; i < count; ++i) {
+      scratch_.o_panels.unpack(panels[i].rows, scratch_.o);
+      deliver(out, intersect(panels[i].rows, {0, queries_.count()}), split);
+    }
+  }
+
+  // Keys lie along the lanes: s = q k^T and o += p v. The scores have the same bits either way.
+  void attend_few_rows(int32_t split) {
+    const Span rows{0, queries_.count()};
+    const Span all = queries_.keys_of_all(rows);
+    const int32_t columns = round_up(problem_.v_dim, kernels_.lanes);
+    RowList(job_.inputs.q, queries_, true).load(kernels_, scratch_.q);
+    clear(scratch_.o, rows, columns);
+
+    const Span mine = keys_of_split(split);
+    for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
+      const Span keys = tile_at(first, mine);
+      const Matrix s{scratch_.s.data, round_up(keys.size(), kernels_.lanes)};
+      const Sight sight = queries_.sight(0, first, all);
+      const RowList v = rows_of(job_.inputs.v, keys);
+      kernels_.dot_keys(scratch_.q, rows.size(), rows_of(job_.inputs.k, keys).front(), v.front(),
+                        s);
+      kernels_.absorb_rows({s, rows.size(), keys.size(), problem_.scale, sight}, scratch_.softmax);
+      shrink_outputs(rows);
+      if (all.covers(keys)) {
+        const RowList next = rows_of(job_.inputs.k, tile_at(keys.end, mine));
+        kernels_.add_values(s, rows.size(), v.front(), next.front(), scratch_.o);
+        continue;
+      }
+      const bool finite = v.load(kernels_, scratch_.v);
+      kernels_.multiply({.c = scratch_.o,
+                         .a = s,
+                         .b = scratch_.v,
+                         .rows = rows.size(),
+                         .columns = columns,
+                         .depth = keys.size(),
+                         .accumulate = true,
+                         .only = finite ? nullptr : &sight,
+                         .queries = Product::Queries::kAlongRows});
+    }
+    deliver(RowList(job_.out, queries_, false), rows, split);
+  }
+
+  // Keys lie along the lanes here too, as they do in a mask or a bias.
+  void attend_windows(int32_t split, bool in_place) {
+    const Span rows{0, queries_.count()};
+    RowList(job_.inputs.q, queries_, true).load(kernels_, scratch_.q);
+    clear(scratch_.o, rows, round_up(problem_.v_dim, kernels_.lanes));
+
+    const CellMap& map = job_.extras.map;
+    const Patch patch = patch_of(problem_, queries_.tile());
+    Window window(job_.extras, queries_);
+    Span left = map.trim(patch, keys_of_split(split, kCell));
+    while (!left.empty()) {
+      const Span keys = tile_at(left.begin, left);
+      left = map.trim(patch, {keys.end, left.end});
+      const Span seen = window.open(keys);
+      if (seen.empty()) continue;
+      window.draw();
+      const Span columns{window.whole_vectors(seen).begin, seen.end};
+      if (in_place) {
+        attend_in_place(window, columns, tile_at(left.begin, left));
+      } else {
+        attend_strips(window, columns, tile_at(left.begin, left));
+      }
+    }
+    deliver(RowList(job_.out, queries_, false), rows, split);
+  }
+
+  void attend_in_place(const Window& window, Span columns, Span next) {
+    const Span rows{0, queries_.count()};
+    const Matrix s = scratch_.s.from(0, columns.begin);
+    const RowList k = rows_of(job_.inputs.k, window.keys_of(columns));
+    const RowList v = rows_of(job_.inputs.v, window.keys_of(columns));
+    kernels_.dot_keys(scratch_.q, rows.size(), k.front(), v.front(), s);
+    absorb(window, rows, columns);
+    if (window.sees_all(rows, columns)) {
+      kernels_.add_values(s, rows.size(), v.front(), rows_of(job_.inputs.k, next).front(),
+                          scratch_.o);
+    } else {
+      const bool finite = v.load(kernels_, scratch_.v.from(columns.begin, 0));
+      add_values(window, rows, columns, finite, nullptr);
+    }
+  }
+
+  void attend_strips(const Window& window, Span loaded, Span next) {
+    const Span keys = window.keys_of(loaded);
+    scratch_.k_columns.load(rows_of(job_.inputs.k, keys), loaded, scratch_.k);
+    const bool finite =
+        rows_of(job_.inputs.v, keys).load(kernels_, scratch_.v.from(loaded.begin, 0));
+    Wishes wishes;
+    wishes.add(rows_of(job_.inputs.k, next));
+    wishes.add(rows_of(job_.inputs.v, next));
+    window.for_each_strip([&](Span rows, Span columns) {
+      scratch_.k_columns.multiply(scratch_.s, scratch_.q.from(rows.begin, 0), rows.size(),
+                                  window.whole_vectors(columns), problem_.qk_dim,
+                                  wishes.lookahead());
+      absorb(window, rows, columns);
+      add_values(window, rows, columns, finite, wishes.lookahead());
+    });
+  }
+
+  // Turns the dots in scratch_.s into what multiplies v.
+  void absorb(const Window& window, Span rows, Span columns) const {
+    const Pairs pairs = window.pairs(scratch_.s, rows, columns);
+    window.score(scratch_.s, rows, columns);
+    kernels_.absorb_rows({.dots = scratch_.s.from(0, pairs.columns.begin),
+                          .queries = rows.size(),
+                          .keys = pairs.columns.size(),
+                          .scale = 1,
+                          .sight = {.clear = {0, kWindow}}},
+                         softmax_from(rows.begin));
+    shrink_outputs(rows);
+    if (problem_.has_dropout()) kernels_.drop(pairs);
+  }
+
+  void add_values(const Window& window, Span rows, Span columns, bool finite,
+                  Lookahead* lookahead) const {
+    const Sight sight = window.sight(rows.begin, columns.begin);
+    kernels_.multiply({.c = scratch_.o.from(rows.begin, 0),
+                       .a = scratch_.s.from(0, columns.begin),
+                       .b = scratch_.v.from(columns.begin, 0),
+                       .rows = rows.size(),
+                       .columns = round_up(problem_.v_dim, kernels_.lanes),
+                       .depth = columns.size(),
+                       .accumulate = true,
+                       .only = finite ? nullptr : &sight,
+                       .queries = Product::Queries::kAlongRows,
+                       .lookahead = lookahead});
+  }
+
+  void shrink_outputs(Span rows) const {
+    const int32_t columns = round_up(problem_.v_dim, kernels_.lanes);
+    for (int32_t row = rows.begin; row < rows.end; ++row) {
+      const float shrink = scratch_.softmax.shrink[row];
+      if (shrink == 1) continue;
+      for (int32_t d = 0; d < columns; ++d) scratch_.o.row(row)[d] *= shrink;
+    }
+  }
+
+  // Whole tiles of the keys that some row sees, so the lanes past a short tile are always hidden.
+  Span keys_of_split(int32_t split, int32_t alignment = 1) const {
+    Span hull = queries_.keys_of_any({0, queries_.count()});
+    hull = job_.extras.map.trim(patch_of(problem_, queries_.tile()), hull);
+    hull.begin -= hull.begin % alignment;
+    const int64_t tiles = ceil_div(hull.size(), job_.tiling.keys);
+    const auto start = [&](int32_t i) {
+      return hull.begin + static_cast<int32_t>(tiles * i / job_.tiling.splits) * job_.tiling.keys;
+    };
+    return intersect({start(split), start(split + 1)}, hull);
+  }
+
+  Span tile_at(int32_t first, Span keys) const {
+    return intersect({first, first + job_.tiling.keys}, keys);
+  }
+
+  RowList rows_of(const Tensor& tensor, Span keys) const { return {tensor, queries_.tile(), keys}; }
+
+  Softmax softmax_from(int32_t row) const {
+    const Softmax& all = scratch_.softmax;
+    return {all.max + row, all.sum + row, all.shrink + row};
+  }
+
+  float* partial(int32_t row, int32_t split) const {
+    const int64_t number = first_row_number(problem_, queries_.tile()) + row;
+    return job_.partials + (number * job_.tiling.splits + split) * (kPartialOut + problem_.v_dim);
+  }
+
+  // scratch_.o holds the undivided output of these rows.
+  void deliver(const RowList& out, Span rows, int32_t split) const {
+    if (job_.tiling.splits == 1) {
+      write_results(out, rows);
+      return;
+    }
+    for (int32_t row = rows.begin; row < rows.end; ++row) {
+      float* part = partial(row, split);
+      part[kPartialMax] = scratch_.softmax.max[row];
+      part[kPartialSum] = scratch_.softmax.sum[row];
+      std::copy_n(scratch_.o.row(row - rows.begin), problem_.v_dim, part + kPartialOut);
+    }
+  }
+
+  void write_results(const RowList& out, Span rows) const {
+    const fulmen_arguments& a = job_.extras.arguments;
+    float* divisors = scratch_.softmax.shrink;
+    for (int32_t row = rows.begin; row < rows.end; ++row) {
+      const float sum = scratch_.softmax.sum[row];
+      // The running maximum may have passed over a NaN, but the sum has not.
+      const float max = std::isnan(sum) ? sum : scratch_.softmax.max[row];
+      divisors[row] = sum == 0 ? 1 : sum;
+      if (is_present(problem_.lse)) {
+        a.lse[queries_.statistic(problem_.lse, row)] = max + std::log(divisors[row]);
+      }
+      if (is_present(problem_.row_max)) a.row_max[queries_.statistic(problem_.row_max, row)] = max;
+      if (is_present(problem_.row_sum)) a.row_sum[queries_.statistic(problem_.row_sum, row)] = sum;
+      if (job_.terms != nullptr) {
+        job_.terms[first_row_number(problem_, queries_.tile()) + row] =
+            sum == 0 ? RowTerms{} : RowTerms{max, 1 / sum, 0};
+      }
+    }
+    out.store(kernels_, scratch_.o, rows, divisors + rows.begin);
+  }
+
+  const Job& job_;
+  const Problem& problem_;
+  const Kernels& kernels_;
+  QueryTile queries_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling) {
+  Arena arena;
+  const Scratch measured(problem, kernels, tiling, arena);
+  return arena.bytes();
+}
+
+void attend(const Job& job, const Tile& tile, int32_t split, Arena arena) {
+  Task(job, tile, arena).attend(split);
+}
+
+void merge(const Job& job, const Tile& tile, Arena arena) { Task(job, tile, arena).merge(); }
+
+}  // namespace fulmen::cpu::forward
