@@ -6,7 +6,7 @@
 // dK. Scores are computed transposed, with keys as rows, so both are born as left operands.
 #pragma once
 
-#include "portable/backward_records.cuh"
+#include "portable/backward_order.cuh"
 #include "portable/fma.cuh"
 
 namespace fulmen::portable::backward {
@@ -45,15 +45,16 @@ struct Shared {
   ScoreTile<kElement, kKeyTile, kQueryTile> scores[2];
   int32_t records[2];  // That the scores belong to, or -1 before there are any.
   Item item;           // Here it takes no registers from the main loop.
+  Order order;
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
 // Returns false if the block's slot holds no keys.
-FULMEN_INLINE bool find_item(const BackwardParameters& p, Item& item) {
+FULMEN_INLINE bool find_item(const BackwardParameters& p, uint32_t ticket, Item& item) {
   const Geometry& geometry = p.geometry;
   const bool packed = is_packed(geometry);
   const uint32_t slices = greater(qk_slices(p), v_slices(p));
-  const Sections::Job job = p.sections.job(blockIdx.x / slices);
+  const Sections::Job job = p.sections.job(ticket / slices);
   const TilePlace tile =
       place_of_slot(packed, geometry.keys, job.unit / geometry.kv_heads, job.rank, kKeyTile);
   if (tile.tokens.empty()) return false;
@@ -62,7 +63,7 @@ FULMEN_INLINE bool find_item(const BackwardParameters& p, Item& item) {
   item.keys = tile.extent;
   item.kv_head = job.unit % geometry.kv_heads;
   item.first_key = tile.tokens.begin;
-  item.slice = static_cast<int>(blockIdx.x % slices);
+  item.slice = static_cast<int>(ticket % slices);
   item.first_record =
       record_index(p, item.queries.batch, item.kv_head * geometry.group,
                    packed ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
@@ -129,7 +130,7 @@ class Worker {
   FULMEN_INLINE void run() {
     UNROLLED
     for (int band = 0; band < kBands; ++band) gradient_[band].clear();
-    if (step_ < 0) return write_gradient();
+    if (step_ < 0) return finish();
 
     if constexpr (kDv && !kConfig.sliced) {
       loader_.load_keys(0);
@@ -142,6 +143,8 @@ class Worker {
     ROLLED
     for (; step_ >= -1; --step_) {
       kStages == 2 ? finish_loads<kThreads>() : sync_block<kThreads>();
+      // The dQ that was added before this barrier is that of the step before last.
+      if (kConfig.ordered && kDv && threadIdx.x == 0) shared_.order.pass(parity());
       if constexpr (kDv && !kConfig.sliced) {
         const int wanted = step_ - (kStages - 1);
         if (wanted >= 0) loader_.load_queries(stage(wanted), wanted, 0);
@@ -150,7 +153,7 @@ class Worker {
       if (step_ >= 0) take_step();
       if constexpr (kDv && kConfig.shared_dq) add_dq();
     }
-    write_gradient();
+    finish();
   }
 
  private:
@@ -236,8 +239,20 @@ class Worker {
     for (int band = 0; band < kBands; ++band) {
       shared_.scores[parity()].write(first_band() + band, p[band]);
     }
-    if (threadIdx.x == 0) shared_.records[parity()] = header.index;
+    if (threadIdx.x == 0) {
+      shared_.records[parity()] = header.index;
+      if constexpr (kConfig.ordered) plan_turn(header);
+    }
     ptx::arrive_named<64>(2 + pair());
+  }
+
+  FULMEN_INLINE void plan_turn(const RecordHeader& header) const {
+    const Item& item = shared_.item;
+    // Key ranges can leave a tile of queries in the middle of the walk without a key of this block.
+    const bool adds = !intersect(header.any, {item.first_key, item.first_key + kKeyTile}).empty();
+    if (!adds) shared_.records[parity()] = -1;
+    shared_.order.plan(parity(), item.tiles.begin * p_.geometry.group + step_,
+                       header.any.begin < item.first_key && item.first_key > 0 ? 1 : 0);
   }
 
   // dS = P (dP - delta), from the rounded P.
@@ -265,6 +280,7 @@ class Worker {
     constexpr int kPieces = kQueryTile / (kDqBands * kBandRows) * kAcross;
     const int record = shared_.records[parity() ^ 1];
     if (record < 0 || slice() >= qk_slices(p_)) return;
+    if constexpr (kConfig.ordered) shared_.order.wait(parity() ^ 1);
     DqSums& sums = dq_sums_at(p_, record, slice());
     ROLLED
     for (int piece = ptx::uniform(pair()) + (kDv ? kPairs : 0); piece < kPieces;
@@ -285,7 +301,11 @@ class Worker {
     }
   }
 
-  FULMEN_INLINE void write_gradient() {
+  FULMEN_INLINE void finish() {
+    if constexpr (kConfig.ordered) {
+      sync_block<kThreads>();
+      if (kDv && threadIdx.x == 0) shared_.order.end();
+    }
     const Item& item = shared_.item;
     const auto to = Window<kElement>::of(kDv ? p_.dv : p_.dk, item.keys, item.kv_head);
     UNROLLED
@@ -306,9 +326,15 @@ class Worker {
 extern "C" __global__
 __launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backward(
     const __grid_constant__ BackwardParameters p) {
-  Item item;
-  if (!find_item(p, item)) return;
   auto& shared = ptx::dynamic_shared<Shared>();
+  Item item;
+  const bool has_item =
+      find_item(p, kConfig.ordered ? shared.order.draw_ticket(p) : blockIdx.x, item);
+  if (kConfig.ordered && threadIdx.x == 0) {
+    shared.order.begin(p);
+    if (!has_item) shared.order.end();
+  }
+  if (!has_item) return;
   if (threadIdx.x == 0) shared.item = item, shared.records[0] = shared.records[1] = -1;
   sync_block<kThreads>();
 

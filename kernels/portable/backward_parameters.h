@@ -24,6 +24,7 @@ struct BackwardConfig {
   bool shared_dq;       // The dV warps compute half of dQ. Otherwise the dK warps compute all.
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
   bool vector_atomics = false;
+  bool ordered = false;  // Key tiles add to dQ in a fixed order.
 
   constexpr int key_tile() const { return pairs * bands * 16; }
   constexpr int threads() const { return pairs * 64; }
@@ -57,6 +58,11 @@ struct BackwardParameters {
 
   Sections sections;
   float scale;
+
+  // Only if ordered.
+  uint32_t* counter;  // Of tickets.
+  int32_t* progress;  // One word for each block of the main kernel.
+  uint32_t blocks;
 };
 
 }  // namespace fulmen::portable

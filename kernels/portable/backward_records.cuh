@@ -63,6 +63,14 @@ extern "C" __global__ __launch_bounds__(
     kConfig.sliced || kConfig.v_dim > 128
         ? 2
         : 4) void fulmen_portable_backward_prepare(const __grid_constant__ BackwardParameters p) {
+  if constexpr (kConfig.ordered) {
+    const int64_t threads = int64_t{gridDim.x} * kHelperThreads;
+    ROLLED
+    for (int64_t i = int64_t{blockIdx.x} * kHelperThreads + threadIdx.x; i < p.blocks;
+         i += threads) {
+      p.progress[i] = 0;
+    }
+  }
   const BlockTile tile = tile_of_block(is_packed(p.geometry), p, kQueryTile);
   write_record<kElement, kQueryTile, kConfig.v_dim>(is_packed(p.geometry), has_ranges(p.geometry),
                                                     p, tile, dq_sums_at(p, tile.index, 0),

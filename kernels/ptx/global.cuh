@@ -1,4 +1,4 @@
-// A single thread's traffic with global memory that it does not wait for.
+// Traffic with global memory that a thread does not wait for, and the counts that put it in order.
 #pragma once
 
 #include "common/base.h"
@@ -33,6 +33,22 @@ FULMEN_INLINE void add_atomically(float4* to, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y),
                "f"(x.z), "f"(x.w)
                : "memory");
+}
+
+// Sets a count for other blocks to see. The block's writes and sums that a barrier has put ahead of
+// this call are seen with it.
+FULMEN_INLINE void release_count(int32_t& count, int32_t value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(&count), "r"(value) : "memory");
+}
+
+// Blocks until `count` is at least `value`. The whole warp calls it.
+FULMEN_INLINE void acquire_count(const int32_t& count, int32_t value) {
+  asm volatile(
+      "{ .reg .pred low; .reg .s32 seen;\n"
+      "again: ld.acquire.gpu.global.s32 seen, [%0]; setp.lt.s32 low, seen, %1;\n"
+      "  vote.sync.any.pred low, low, 0xffffffff; @low bra.uni again; }" ::"l"(&count),
+      "r"(value)
+      : "memory");
 }
 
 }  // namespace fulmen::ptx

@@ -184,7 +184,7 @@ def test_bad_offsets_are_clamped_and_reported(side, bad, clamped):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("deterministic", [False, True])
 def test_offsets_that_claim_every_token_many_times_stay_inside_the_buffers(deterministic):
     inputs = random_inputs("cuda", queries=700, heads=2)
     status = int32([0], "cuda")
@@ -278,21 +278,6 @@ def test_tensors_on_another_device_are_refused_by_name():
         fulmen.attention(q, k, v, sequences=Sequences(int32([0, 8], "cpu")))
 
 
-def test_the_portable_kernels_refuse_deterministic_gradients_or_warn():
-    inputs = random_inputs("cuda", torch.float32, queries=8)
-
-    with pytest.raises(NotImplementedError, match="deterministic is set"):
-        differentiate(fulmen.attention, *inputs, deterministic=True)
-    try:
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        with pytest.warns(UserWarning, match="deterministic is set"):
-            results = differentiate(fulmen.attention, *inputs)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert_accurate(results, *inputs)
-
-
-@pytest.mark.hopper
 @pytest.mark.parametrize("warn_only", [False, True])
 def test_the_backward_pass_follows_use_deterministic_algorithms(warn_only):
     inputs = random_inputs("cuda", queries=1500, heads=4)

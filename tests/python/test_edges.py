@@ -253,13 +253,11 @@ def test_a_loss_on_the_lse_alone_has_gradients(device, dtype):
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("left", [None, 200])
-def test_deterministic_results_repeat_bit_for_bit(device, backend, dim, left):
+def test_deterministic_results_repeat_bit_for_bit(device, dim, left):
     q, k, v, dout = random_inputs(device, batch=2, queries=1024, heads=8, kv_heads=2, dim=dim)
 
     def results():
         options = {"mask": masks.window(left, 0), "deterministic": True}
-        if backend == "portable":
-            return run_forward(q, k, v, return_lse=True, **options)
         return run(q, k, v, dout, **options).values()
 
     first = list(results())

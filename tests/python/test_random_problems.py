@@ -87,7 +87,6 @@ def test_deterministic_gradients(variant):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("variant", SANITIZED, ids=str)
-def test_small_sample(device, backend, variant):
+def test_small_sample(device, variant):
     check(device, variant, range(100, 104))
-    if backend != "portable":
-        check(device, variant, [104], deterministic=True)
+    check(device, variant, [104], deterministic=True)

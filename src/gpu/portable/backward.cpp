@@ -3,7 +3,6 @@
 #include "gpu/pass.hpp"
 #include "gpu/portable/plan.hpp"
 #include "gpu/portable/programs.hpp"
-#include "problem/error.hpp"
 
 namespace fulmen::portable {
 namespace {
@@ -27,9 +26,14 @@ class Backward final : public gpu::Pass {
     const int64_t tiles = slots(p.keys, config_.key_tile());
     blocks_ =
         countable({p.batch, p.kv_heads, tiles, greater(qk_slices_, v_slices_)}, "tiles of keys");
+    if (config_.ordered) progress_offset_ = reserve({blocks_, sizeof(int32_t)});
     // Two waves of blocks in the last section let all SMs end together.
     const int64_t wave = int64_t{multiprocessors()} * config_.resident_blocks;
-    sections_ = make_sections(int64_t{p.batch} * p.kv_heads, 1, tiles,
+    // In a fixed order a block runs up to two steps behind the one before it, so a head keeps only
+    // so many busy. Taking enough heads at once holds the wait to a quarter of a block's steps.
+    const int64_t steps = ceil_div<int64_t>(records_, int64_t{p.sequences} * p.kv_heads);
+    sections_ = make_sections(int64_t{p.batch} * p.kv_heads,
+                              config_.ordered ? ceil_div(8 * wave, steps) : 1, tiles,
                               gpu::is_uneven(p) ? ceil_div(2 * wave, tiles) : 0);
   }
 
@@ -47,8 +51,9 @@ class Backward final : public gpu::Pass {
     finish_ = load("fulmen_portable_backward_finish", kHelperThreads, 0);
   }
 
-  void attend(const fulmen_arguments& a, uint32_t* /*counter*/) const override {
+  void attend(const fulmen_arguments& a, uint32_t* counter) const override {
     char* workspace = static_cast<char*>(a.workspace);
+    auto* progress = reinterpret_cast<int32_t*>(workspace + progress_offset_);
     const BackwardParameters parameters{.q = q().kernels(a.q, workspace),
                                         .k = k().kernels(a.k, workspace),
                                         .v = v().kernels(a.v, workspace),
@@ -66,7 +71,10 @@ class Backward final : public gpu::Pass {
                                         .qk_slices = qk_slices_,
                                         .v_slices = v_slices_,
                                         .sections = sections_,
-                                        .scale = problem().scale};
+                                        .scale = problem().scale,
+                                        .counter = counter,
+                                        .progress = progress,
+                                        .blocks = blocks_};
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_, a.stream, &parameters);
     gpu::launch(finish_, records_, a.stream, &parameters);
@@ -80,6 +88,7 @@ class Backward final : public gpu::Pass {
   uint32_t records_ = 0;
   size_t records_offset_ = 0;
   size_t dq_sums_offset_ = 0;
+  size_t progress_offset_ = 0;
   uint32_t blocks_ = 0;
   Sections sections_{};
   mutable gpu::Kernel prepare_;
@@ -90,13 +99,6 @@ class Backward final : public gpu::Pass {
 }  // namespace
 
 std::unique_ptr<Plan> make_backward(const Problem& problem) {
-  if (problem.deterministic != 0) {
-    fail(
-        FULMEN_UNSUPPORTED,
-        "deterministic is set, but this backward pass needs the portable GPU kernels, which sum dq "
-        "in an order that varies. Gradients repeat on the CPU, and on the Hopper kernels: compute "
-        "capability 9.0, float16 or bfloat16, and head dims up to 256.");
-  }
   return std::make_unique<Backward>(problem);
 }
 

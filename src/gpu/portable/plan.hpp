@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/features.h"
 #include "gpu/device.hpp"
 #include "plan/plan.hpp"
 
@@ -18,7 +19,14 @@ struct SizedProgram {
   int shared_bytes;
 };
 
-// Every program that a plan for such a device can ask for. Needs no GPU.
-std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device);
+// What a program is compiled for, besides the type, the head dims and the device.
+struct Options {
+  Features features;
+  bool deterministic = false;
+};
+
+// Every program that a plan with these options can ask for on such a device. Needs no GPU.
+std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device,
+                                       const Options& options = {});
 
 }  // namespace fulmen::portable

@@ -97,7 +97,10 @@ std::string source_of(const char* pass, const char* type, const Config& config,
 }  // namespace
 
 Structure structure_of(const Problem& problem) {
-  return {gpu::element_of(problem), problem.qk_dim, problem.v_dim};
+  return {gpu::element_of(problem),
+          problem.qk_dim,
+          problem.v_dim,
+          {gpu::features_of(problem), problem.deterministic != 0}};
 }
 
 ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device) {
@@ -114,6 +117,7 @@ BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProp
                               ? choose<BackwardConfig>(kBackward32, structure, device)
                               : choose<BackwardConfig>(kBackward16, structure, device);
   config.vector_atomics = device.major >= 9;
+  config.ordered = structure.options.deterministic;
   return config;
 }
 
@@ -126,16 +130,17 @@ gpu::Program program_of(const ForwardConfig& c, const gpu::DeviceProperties& dev
 }
 
 gpu::Program program_of(const BackwardConfig& c, const gpu::DeviceProperties& device) {
-  return {name_of("backward", c, c.query_tile, c.key_tile()),
+  return {name_of("backward", c, c.query_tile, c.key_tile()) + (c.ordered ? "-ordered" : ""),
           source_of("backward", "BackwardConfig", c, ", .pairs = ", c.pairs, ", .bands = ", c.bands,
                     ", .query_tile = ", c.query_tile, ", .stages = ", c.stages,
                     ", .dq_columns = ", c.dq_columns, ", .shared_dq = ", c.shared_dq,
                     ", .resident_blocks = ", c.resident_blocks,
-                    ", .vector_atomics = ", c.vector_atomics),
+                    ", .vector_atomics = ", c.vector_atomics, ", .ordered = ", c.ordered),
           gpu::arch_of(device)};
 }
 
-std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device) {
+std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device,
+                                       const Options& options) {
   std::vector<SizedProgram> programs{{gpu::utility_program(gpu::arch_of(device)), 0}};
   const auto add = [&](const auto& config) {
     const gpu::Program program = program_of(config, device);
@@ -146,8 +151,8 @@ std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device) {
   for (const Element element : {Element::kFloat16, Element::kBfloat16, Element::kFloat32}) {
     for (int qk_dim = 64; qk_dim <= kMaxHeadDim; qk_dim += 64) {
       for (int v_dim = 64; v_dim <= kMaxHeadDim; v_dim += 64) {
-        add(forward_config({element, qk_dim, v_dim}, device));
-        add(backward_config({element, qk_dim, v_dim}, device));
+        add(forward_config({element, qk_dim, v_dim, options}, device));
+        add(backward_config({element, qk_dim, v_dim, options}, device));
       }
     }
   }

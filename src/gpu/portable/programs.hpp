@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/device.hpp"
+#include "gpu/portable/plan.hpp"
 #include "portable/backward_parameters.h"
 #include "portable/forward_parameters.h"
 #include "problem/problem.hpp"
@@ -13,6 +14,7 @@ struct Structure {
   Element element;
   int qk_dim;
   int v_dim;
+  Options options;
 };
 
 Structure structure_of(const Problem& problem);

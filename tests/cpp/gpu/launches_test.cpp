@@ -188,13 +188,13 @@ TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
   unsetenv("FULMEN_GPU_KERNELS");
 }
 
-TEST_F(Launches, ThePortableKernelsRefuseOnlyADeterministicBackwardPass) {
+TEST_F(Launches, DeterministicChangesOnlyThePortableBackwardKernel) {
   const Shape fp32{.dim = 64, .v_dim = 64, .dtype = FULMEN_FLOAT32};
   Problem forward = on_gpu(0, forward_problem(fp32));
   Problem backward = on_gpu(0, backward_problem(fp32));
   forward.deterministic = backward.deterministic = 1;
-  EXPECT_STREQ(Plan(forward).describe().backend, "portable");
-  EXPECT_THAT([&] { Plan{backward}; }, Refuses("deterministic is set", FULMEN_UNSUPPORTED));
+  EXPECT_THAT(Plan(forward).describe().kernel, testing::MatchesRegex("portable-.*[0-9]"));
+  EXPECT_THAT(Plan(backward).describe().kernel, testing::MatchesRegex("portable-.*-ordered"));
 }
 
 // Permutes the axes in memory, and may pad, reverse or broadcast each, or misalign the whole.

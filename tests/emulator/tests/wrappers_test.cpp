@@ -208,6 +208,20 @@ TEST(Wrappers, ACountOrdersTheStoresOfBlocks) {
   EXPECT_EQ(got[32], 3);
 }
 
+// Each block appends a digit.
+TEST(Wrappers, AReleasedCountOrdersThePlainWritesOfBlocks) {
+  const Words got = Probe{.body = R"(
+    int32_t& count = reinterpret_cast<int32_t&>(data[32]);
+    acquire_count(count, blockIdx.x);
+    data[t] = 10 * data[t] + blockIdx.x + 1;
+    __syncthreads();
+    if (t == 0) release_count(count, blockIdx.x + 1);)",
+                          .blocks = 3}
+                        .run(Words(33));
+
+  EXPECT_THAT(slice(got, 0, 32), Each(123));
+}
+
 // Boxes are 16 rows of 64 elements. Their tensors lie in the first 8192 elements, and have 40
 // columns in rows 48 apart. Each element holds its own index plus 1.
 constexpr int kTensorElements = 8192;

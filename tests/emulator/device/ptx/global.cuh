@@ -23,4 +23,12 @@ inline void add_atomically(float4* to, float4 x) {
 }
 #endif
 
+inline void release_count(int32_t& count, int32_t value) {
+  emulator::set_count_after_stores(count, value);
+}
+
+inline void acquire_count(const int32_t& count, int32_t value) {
+  emulator::wait_for_count(count, value);
+}
+
 }  // namespace fulmen::ptx
