@@ -6,7 +6,9 @@
 // dK. Scores are computed transposed, with keys as rows, so both are born as left operands.
 #pragma once
 
+#include "common/hooks.cuh"
 #include "portable/backward_order.cuh"
+#include "portable/backward_walk.cuh"
 #include "portable/fma.cuh"
 
 namespace fulmen::portable::backward {
@@ -14,22 +16,8 @@ namespace fulmen::portable::backward {
 constexpr int kThreads = kConfig.threads();
 constexpr int kPairs = kConfig.pairs;
 constexpr int kBands = kConfig.bands;
-constexpr int kKeyTile = kConfig.key_tile();
 constexpr int kStages = kConfig.stages;
 static_assert(kStages == 1 ? !kConfig.shared_dq : !kConfig.sliced);
-
-// One tile of keys of one KV head, and one slice of its gradients. A step is one tile of queries of
-// one head of its group. Steps count down, from the last tile to the first, so that under a causal
-// mask too the blocks of a head start on the same queries and find each other's in L2.
-struct Item {
-  Extent queries;
-  Extent keys;
-  int32_t kv_head;
-  int32_t first_key;
-  int32_t slice;
-  int32_t first_record;  // Of the sequence's tile 0, in the group's first head.
-  Span tiles;            // Of queries.
-};
 
 struct Stage {
   Tile<kElement, kQueryTile, kConfig.qk_dim> q;
@@ -46,32 +34,9 @@ struct Shared {
   int32_t records[2];  // That the scores belong to, or -1 before there are any.
   Item item;           // Here it takes no registers from the main loop.
   Order order;
+  Walk walk;
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
-
-// Returns false if the block's slot holds no keys.
-FULMEN_INLINE bool find_item(const BackwardParameters& p, uint32_t ticket, Item& item) {
-  const Geometry& geometry = p.geometry;
-  const bool packed = is_packed(geometry);
-  const uint32_t slices = greater(qk_slices(p), v_slices(p));
-  const Sections::Job job = p.sections.job(ticket / slices);
-  const TilePlace tile =
-      place_of_slot(packed, geometry.keys, job.unit / geometry.kv_heads, job.rank, kKeyTile);
-  if (tile.tokens.empty()) return false;
-
-  item.queries = extent_of(packed, geometry.queries, tile.sequence);
-  item.keys = tile.extent;
-  item.kv_head = job.unit % geometry.kv_heads;
-  item.first_key = tile.tokens.begin;
-  item.slice = static_cast<int>(ticket % slices);
-  item.first_record =
-      record_index(p, item.queries.batch, item.kv_head * geometry.group,
-                   packed ? first_slot(item.queries.start, tile.sequence, kQueryTile) : 0);
-  const Band band = geometry.band.resolve(item.queries.length, item.keys.length);
-  item.tiles =
-      tiles_that_see<kQueryTile>(has_ranges(geometry), p, band, item.first_record, tile.tokens);
-  return true;
-}
 
 // Fills shared memory. The dV warps do it, while the dK warps start on dQ.
 class Loader {
@@ -81,11 +46,11 @@ class Loader {
   FULMEN_INLINE void load_keys(int slice) const { load(shared_.k, p_.k, slice); }
   FULMEN_INLINE void load_values(int slice) const { load(shared_.v, p_.v, slice); }
 
-  FULMEN_INLINE void load_queries(Stage& stage, uint32_t step, int slice) const {
+  FULMEN_INLINE void load_queries(Stage& stage, uint32_t position, int slice) const {
     const Item& item = shared_.item;
     const auto group = static_cast<uint32_t>(p_.geometry.group);
-    const int tile = item.tiles.begin + static_cast<int>(step / group);
-    const int member = static_cast<int>(step % group);
+    const int tile = item.tiles.begin + static_cast<int>(position / group);
+    const int member = static_cast<int>(position % group);
     const int head = item.kv_head * p_.geometry.group + member;
     const int query = tile * kQueryTile;
     const auto q = Window<kElement>::of(p_.q, item.queries, head);
@@ -130,27 +95,30 @@ class Worker {
   FULMEN_INLINE void run() {
     UNROLLED
     for (int band = 0; band < kBands; ++band) gradient_[band].clear();
-    if (step_ < 0) return finish();
+    if (position() < 0) return finish();
 
     if constexpr (kDv && !kConfig.sliced) {
       loader_.load_keys(0);
       loader_.load_values(0);
-      if constexpr (kStages == 2) loader_.load_queries(stage(step_), step_, 0);
+      if constexpr (kStages == 2) loader_.load_queries(stage(step_), position(), 0);
     }
 
     // dQ needs the dS of every pair, so it lags by a step and adds no barrier. It also keeps the
-    // tensor cores busy while the dV warps are at their exponentials. Step -1 is only for dQ.
+    // tensor cores busy while the dV warps are at their exponentials. One more step is only for dQ.
     ROLLED
-    for (; step_ >= -1; --step_) {
+    for (; kFeatures.mapped ? position(1) >= 0 : step_ >= -1; --step_) {
       kStages == 2 ? finish_loads<kThreads>() : sync_block<kThreads>();
-      // The dQ that was added before this barrier is that of the step before last.
-      if (kConfig.ordered && kDv && threadIdx.x == 0) shared_.order.pass(parity());
+      if constexpr (kConfig.ordered && kDv) {
+        const int passed = position_in_head(2);  // Its dQ was added before this barrier.
+        if (threadIdx.x == 0) shared_.order.pass(passed);
+      }
       if constexpr (kDv && !kConfig.sliced) {
-        const int wanted = step_ - (kStages - 1);
-        if (wanted >= 0) loader_.load_queries(stage(wanted), wanted, 0);
+        const int step = step_ - (kStages - 1);
+        const int wanted = shared_.walk.position(step);
+        if (wanted >= 0) loader_.load_queries(stage(step), wanted, 0);
       }
       if constexpr (!kDv) add_dq();
-      if (step_ >= 0) take_step();
+      if (position() >= 0) take_step();
       if constexpr (kDv && kConfig.shared_dq) add_dq();
     }
     finish();
@@ -162,6 +130,12 @@ class Worker {
   using Operands = decltype(to_operand<kElement>(Scores{}));
 
   FULMEN_INLINE Stage& stage(int step) const { return shared_.stages[step & (kStages - 1)]; }
+  FULMEN_INLINE int position(int steps_ago = 0) const {
+    return shared_.walk.position(step_ + steps_ago);
+  }
+  FULMEN_INLINE int position_in_head(int steps_ago) const {
+    return shared_.item.tiles.begin * p_.geometry.group + position(steps_ago);
+  }
   FULMEN_INLINE int parity() const { return step_ & 1; }
   FULMEN_INLINE static int pair() { return static_cast<int>(threadIdx.x / 32 % kPairs); }
   FULMEN_INLINE int first_band() const { return pair() * kBands; }
@@ -181,9 +155,17 @@ class Worker {
 
     Operands operands[kBands];
     if constexpr (kDv) {
-      to_weights(products, now.record, operands);
+      if constexpr (kFeatures.has_hooks()) {
+        to_weights_with_hooks(products, now.record, operands);
+      } else {
+        to_weights(products, now.record, operands);
+      }
+      if (threadIdx.x == 0) shared_.records[parity()] = now.record.header.index;
+      ptx::arrive_named<64>(2 + pair());
       add_product(gradient_, operands, now.dout);
     } else {
+      if ((kFeatures.mapped || kConfig.ordered) && ptx::uniform(pair()) == 0)
+        look_ahead(now.record.header);
       to_score_gradients(products, now.record, operands);
       add_product(gradient_, operands, now.q);
     }
@@ -210,7 +192,7 @@ class Worker {
         const int wanted = round < slices ? round : slice();
         loader_.load_keys(wanted);
         if (round < p_.v_slices) loader_.load_values(wanted);
-        loader_.load_queries(stage(0), step_, wanted);
+        loader_.load_queries(stage(0), position(), wanted);
       }
       finish_loads<kThreads>();
       if (round < (kDv ? p_.qk_slices : p_.v_slices)) add_products(products, stage(0));
@@ -239,33 +221,84 @@ class Worker {
     for (int band = 0; band < kBands; ++band) {
       shared_.scores[parity()].write(first_band() + band, p[band]);
     }
-    if (threadIdx.x == 0) {
-      shared_.records[parity()] = header.index;
-      if constexpr (kConfig.ordered) plan_turn(header);
-    }
-    ptx::arrive_named<64>(2 + pair());
   }
 
-  FULMEN_INLINE void plan_turn(const RecordHeader& header) const {
+  // The same, a band at a time. The dK warp gets P times softcap's derivative, with the sign bit
+  // set where the weight is dropped.
+  FULMEN_INLINE void to_weights_with_hooks(Scores (&products)[kBands], const Record::Front& front,
+                                           Operands (&p)[kBands]) const {
+    const RecordHeader& header = front.header;
+    const Record& record = record_at(p_, header.index);
+    const Head head = shared_.walk.head(shared_.item, header.head);
+    const bool is_exact = header.is_exact != 0;
+    const float scale = kFeatures.has_terms() ? 1.0F : p_.scale;
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      Scores& s = products[band];
+      const int key = shared_.item.first_key + (first_band() + band) * kBandRows;
+      const Hooks<kFeatures, kQueryTile, true> hooks(p_.features, head, header.first_query, key);
+      Scores passed;
+      if constexpr (kFeatures.has_terms()) {
+        passed = hooks.scale_and_cap(s, p_.scale);
+        hooks.add_terms(s);
+      }
+      if (is_exact) record.subtract_max(s, scale);
+      const int queries = head.queries.length - header.first_query;
+      if (queries < kQueryTile || !header.all.covers({key, key + kBandRows})) {
+        record.mask(has_ranges(p_.geometry), s, header, key + row_in_warp(0));
+        // A query past the end has the last one's bias, which may hold anything where that is
+        // hidden.
+        if constexpr (kFeatures.has_terms())
+          hide_outside(s, 0, {0, queries}), hide_outside(s, 1, {0, queries});
+      }
+      if constexpr (kFeatures.mapped) {
+        if (!shared_.walk.is_full(step_)) keep_only(s, hooks.shown(), -ptx::infinity());
+      }
+      front.to_weights(s, is_exact ? kLog2E : scale * kLog2E);
+      passed.for_each([&](int row, int n, float& x) {
+        x = kFeatures.softcap ? x * s.at(row, n) : s.at(row, n);
+      });
+      if constexpr (kFeatures.has_dropout()) {
+        const auto kept = hooks.kept(p_.geometry.heads);
+        passed.for_each([&](int row, int n, float& x) { x = kept.at(row, n) ? x : -x; });
+        keep_only(s, kept, 0.0F);
+      }
+      p[band] = to_operand<kElement>(s);
+      shared_.scores[parity()].write(first_band() + band, to_operand<kElement>(passed));
+    }
+  }
+
+  // One dK warp does this while it would wait for P.
+  FULMEN_INLINE void look_ahead(const RecordHeader& header) const {
     const Item& item = shared_.item;
-    // Key ranges can leave a tile of queries in the middle of the walk without a key of this block.
-    const bool adds = !intersect(header.any, {item.first_key, item.first_key + kKeyTile}).empty();
-    if (!adds) shared_.records[parity()] = -1;
-    shared_.order.plan(parity(), item.tiles.begin * p_.geometry.group + step_,
-                       header.any.begin < item.first_key && item.first_key > 0 ? 1 : 0);
+    if constexpr (kFeatures.mapped) shared_.walk.look_up(p_, item, step_ - 2);
+    if constexpr (kConfig.ordered) {
+      const int gap = shared_.walk.gap(p_, item, position(), header.any);
+      // Key ranges can leave a tile of queries in the middle of the walk without a key of this
+      // block.
+      const bool adds = !intersect(header.any, {item.first_key, item.first_key + kKeyTile}).empty();
+      if (ptx::lane() == 0) shared_.order.plan(parity(), adds ? gap : Order::kNoTurn);
+    }
   }
 
   // dS = P (dP - delta), from the rounded P.
   FULMEN_INLINE void to_score_gradients(Scores (&dp)[kBands], const Record::Front& front,
                                         Operands (&ds)[kBands]) const {
     UNROLLED
-    for (int band = 0; band < kBands; ++band) {
+    for (int band = 0; band < kBands && !kFeatures.has_dropout(); ++band) {
       front.delta.for_each([&](int row, int n, float delta) { dp[band].at(row, n) -= delta; });
     }
     ptx::sync_named<64>(2 + pair());
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
-      const Scores p = shared_.scores[parity()].read(first_band() + band);
+      Scores p = shared_.scores[parity()].read(first_band() + band);
+      if constexpr (kFeatures.has_dropout()) {
+        front.delta.for_each([&](int row, int n, float delta) {
+          const bool is_kept = __float_as_uint(p.at(row, n)) >> 31 == 0;
+          float& x = dp[band].at(row, n);
+          x = is_kept ? fmaf(x, p_.features.dropout.scale, -delta) : delta;
+        });
+      }
       UNROLLED
       for (int i = 0; i < p.kSize; ++i) dp[band].x[i] *= p.x[i];
       ds[band] = to_operand<kElement>(dp[band]);
@@ -280,7 +313,9 @@ class Worker {
     constexpr int kPieces = kQueryTile / (kDqBands * kBandRows) * kAcross;
     const int record = shared_.records[parity() ^ 1];
     if (record < 0 || slice() >= qk_slices(p_)) return;
-    if constexpr (kConfig.ordered) shared_.order.wait(parity() ^ 1);
+    if constexpr (kConfig.ordered) {
+      if (!shared_.order.wait(parity() ^ 1, position_in_head(1))) return;
+    }
     DqSums& sums = dq_sums_at(p_, record, slice());
     ROLLED
     for (int piece = ptx::uniform(pair()) + (kDv ? kPairs : 0); piece < kPieces;
@@ -307,10 +342,13 @@ class Worker {
       if (kDv && threadIdx.x == 0) shared_.order.end();
     }
     const Item& item = shared_.item;
-    const auto to = Window<kElement>::of(kDv ? p_.dv : p_.dk, item.keys, item.kv_head);
+    const auto to = Window<kResult>::of(kDv ? p_.dv : p_.dk, item.keys, item.kv_head);
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
       if constexpr (!kDv) gradient_[band].scale_rows({p_.scale, p_.scale});
+      if constexpr (kDv && kFeatures.has_dropout()) {
+        gradient_[band].scale_rows({p_.features.dropout.scale, p_.features.dropout.scale});
+      }
       const int key = item.first_key + (first_band() + band) * kBandRows;
       store_band(to.from(key, slice() * kColumns), gradient_[band]);
     }
@@ -328,14 +366,16 @@ __launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backwa
     const __grid_constant__ BackwardParameters p) {
   auto& shared = ptx::dynamic_shared<Shared>();
   Item item;
+  int32_t sequence;
   const bool has_item =
-      find_item(p, kConfig.ordered ? shared.order.draw_ticket(p) : blockIdx.x, item);
+      find_item(p, kConfig.ordered ? shared.order.draw_ticket(p) : blockIdx.x, item, sequence);
   if (kConfig.ordered && threadIdx.x == 0) {
     shared.order.begin(p);
     if (!has_item) shared.order.end();
   }
   if (!has_item) return;
   if (threadIdx.x == 0) shared.item = item, shared.records[0] = shared.records[1] = -1;
+  if (kFeatures.has_hooks() && ptx::warp() == 0) shared.walk.begin(p, item, sequence);
   sync_block<kThreads>();
 
   // With four pairs, each of the SM's four schedulers gets one warp of either kind.

@@ -11,15 +11,12 @@
 
 namespace fulmen::portable::backward {
 
-// A block's place in the order of one step.
-struct Turn {
-  int32_t mark;  // The progress of a block that has passed the step. 0 before there is any.
-  int32_t gap;   // How many key tiles back the one before it is, or 0 if there is none.
-};
-
-// In shared memory.
+// In shared memory. A `position` numbers the steps alike in every block of a head, and falls from
+// step to step.
 class Order {
  public:
+  static constexpr int kNoTurn = -1;  // The gap of a step in which the block must add nothing.
+
   // Takes the place of the block's number. All threads call it.
   FULMEN_INLINE uint32_t draw_ticket(const BackwardParameters& p) {
     if (threadIdx.x == 0) ticket_ = ptx::count_and_wrap(p.counter, gridDim.x - 1);
@@ -32,29 +29,27 @@ class Order {
     const uint32_t slices = greater(qk_slices(p), v_slices(p));
     const Sections::Job job = p.sections.job(ticket_ / slices);
     progress_ = p.progress + (job.unit * slices + ticket_ % slices) * p.sections.ranks + job.rank;
-    turns_[0] = turns_[1] = {};
   }
 
-  // `position` numbers the steps alike in every block of a head, and falls from step to step.
-  FULMEN_INLINE void plan(int parity, int position, int gap) {
-    turns_[parity] = {kLastPosition - 1 - position, gap};
-  }
+  // `gap` is how many key tiles back the one before this block is in a step, or 0 if there is none.
+  FULMEN_INLINE void plan(int parity, int gap) { gaps_[parity] = gap; }
 
-  // The whole warp calls it.
-  FULMEN_INLINE void wait(int parity) const {
-    const Turn turn = turns_[parity];
-    if (turn.gap > 0) ptx::acquire_count(progress_[-turn.gap], turn.mark);
+  // Returns whether the block has a turn. The whole warp calls it.
+  FULMEN_INLINE bool wait(int parity, int position) const {
+    const int gap = ptx::uniform(gaps_[parity]);
+    if (gap > 0) ptx::acquire_count(progress_[-gap], mark_of(position));
+    return gap != kNoTurn;
   }
 
   // One thread calls these, after a barrier that follows the block's additions.
-  FULMEN_INLINE void pass(int parity) const {
-    if (turns_[parity].mark > 0) ptx::release_count(*progress_, turns_[parity].mark);
-  }
+  FULMEN_INLINE void pass(int position) const { ptx::release_count(*progress_, mark_of(position)); }
   FULMEN_INLINE void end() const { ptx::release_count(*progress_, kLastPosition); }
 
  private:
+  FULMEN_INLINE static int32_t mark_of(int position) { return kLastPosition - 1 - position; }
+
   int32_t* progress_;  // Those of a head's key tiles are adjacent.
-  Turn turns_[2];      // By the parity of the step.
+  int32_t gaps_[2];    // By the parity of the step.
   uint32_t ticket_;
 };
 

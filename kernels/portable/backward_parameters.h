@@ -1,7 +1,7 @@
 // What the host tells the three backward kernels: when it compiles them, and when it launches them.
 #pragma once
 
-#include "common/element.h"
+#include "common/features.h"
 #include "common/geometry.h"
 #include "common/record_header.h"
 #include "common/schedule.h"
@@ -9,8 +9,6 @@
 namespace fulmen::portable {
 
 struct BackwardConfig {
-  static constexpr int kItemBytes = 128;
-
   Element element;
   int qk_dim;  // Multiples of 64. Narrower heads are padded with zeros.
   int v_dim;
@@ -25,6 +23,7 @@ struct BackwardConfig {
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
   bool vector_atomics = false;
   bool ordered = false;  // Key tiles add to dQ in a fixed order.
+  Features features = {};
 
   constexpr int key_tile() const { return pairs * bands * 16; }
   constexpr int threads() const { return pairs * 64; }
@@ -32,7 +31,7 @@ struct BackwardConfig {
     const int elements =
         (key_tile() + stages * query_tile) * (qk_dim + v_dim) + 2 * key_tile() * query_tile;
     return elements * bytes_of(element) + stages * round_up(record_bytes(query_tile, false), 128) +
-           kItemBytes;
+           256;  // For what the block knows of its work.
   }
 };
 
@@ -63,6 +62,8 @@ struct BackwardParameters {
   uint32_t* counter;  // Of tickets.
   int32_t* progress;  // One word for each block of the main kernel.
   uint32_t blocks;
+
+  FeatureParameters features;
 };
 
 }  // namespace fulmen::portable

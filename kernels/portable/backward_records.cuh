@@ -9,6 +9,8 @@
 namespace fulmen::portable::backward {
 
 constexpr Element kElement = kConfig.element;
+constexpr Features kFeatures = kConfig.features;
+constexpr Element kResult = kFeatures.wide ? Element::kFloat32 : kElement;
 constexpr int kQueryTile = kConfig.query_tile;
 
 using Record = fulmen::Record<kQueryTile>;
@@ -72,9 +74,9 @@ extern "C" __global__ __launch_bounds__(
     }
   }
   const BlockTile tile = tile_of_block(is_packed(p.geometry), p, kQueryTile);
-  write_record<kElement, kQueryTile, kConfig.v_dim>(is_packed(p.geometry), has_ranges(p.geometry),
-                                                    p, tile, dq_sums_at(p, tile.index, 0),
-                                                    qk_slices(p), v_slices(p));
+  write_record<kElement, kQueryTile, kConfig.v_dim, kFeatures>(
+      is_packed(p.geometry), has_ranges(p.geometry), p, tile, dq_sums_at(p, tile.index, 0),
+      qk_slices(p), v_slices(p));
 }
 
 // Scales the sums and rounds them to dQ. A warp takes 64 columns of a band at a time.
@@ -84,7 +86,7 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_portable_bac
   constexpr int kDown = kQueryTile / kBandRows;
   const BlockTile tile = tile_of_block(is_packed(p.geometry), p, kQueryTile);
   if (tile.place.tokens.empty()) return;
-  const auto dq = Window<kElement>::of(p.dq, tile.place.extent, tile.head);
+  const auto dq = Window<kResult>::of(p.dq, tile.place.extent, tile.head);
   ROLLED
   for (int piece = ptx::warp(); piece / kDown * kColumns < dq.columns;
        piece += kHelperThreads / 32) {

@@ -5,20 +5,24 @@
 // Blocks of K and V stream past them through shared memory.
 #pragma once
 
+#include "common/cells.cuh"
+#include "common/hooks.cuh"
 #include "common/mask.cuh"
-#include "common/softmax.cuh"
 #include "portable/fma.cuh"
 #include "portable/forward_parameters.h"
 
 namespace fulmen::portable::forward {
 
 constexpr Element kElement = kConfig.element;
+constexpr Features kFeatures = kConfig.features;
+constexpr Element kResult = kFeatures.wide ? Element::kFloat32 : kElement;
 constexpr int kThreads = kConfig.threads();
 constexpr int kBands = kConfig.bands;
 constexpr int kQueryTile = kConfig.query_tile();
 constexpr int kKeyTile = kConfig.key_tile;
 constexpr int kStages = kConfig.stages;
 static_assert(!kConfig.sliced || kStages == 1);
+static_assert(!kFeatures.has_hooks() || kKeyTile == 32 || kKeyTile == kCell);
 
 // One tile of queries of one head, and one slice of its output.
 struct Item {
@@ -30,7 +34,7 @@ struct Item {
   int32_t first_query;
   int32_t first_column;
   Span reach;     // The keys to visit.
-  Span unmasked;  // Those whose products are the scores.
+  Span unmasked;  // Those that the band and the ranges show to every query.
 };
 
 struct Shared {
@@ -38,11 +42,12 @@ struct Shared {
   Tile<kElement, kKeyTile, kConfig.qk_dim> k[kStages];
   Tile<kElement, kKeyTile, kConfig.v_dim> v[kStages];
   Item item;  // Here it takes no registers from the main loop.
+  Head head;  // Only with hooks.
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
 // Returns false if the block's slot holds no queries.
-FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item) {
+FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item, Head& head) {
   const Geometry& geometry = p.geometry;
   const uint32_t slices = kConfig.sliced ? p.v_slices : 1;
   const Sections::Job job = p.sections.job(blockIdx.x / slices);
@@ -61,7 +66,10 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item) {
   item.v = Window<kElement>::of(p.v, keys, item.head / geometry.group).from(0, item.first_column);
   const Reach reach = reach_of(has_ranges(geometry), geometry, item.band, tile.extent, tile.tokens);
   item.reach = reach.any.empty() ? Span{0, 0} : reach.any;
-  item.unmasked = p.scale_before_mask == 1.0F ? reach.all : Span{0, 0};
+  item.unmasked = kFeatures.has_terms() || p.scale_before_mask == 1.0F ? reach.all : Span{0, 0};
+  // Dropout's pattern comes in words of 32 keys.
+  if constexpr (kFeatures.has_dropout() && !kFeatures.mapped) item.reach.begin &= -32;
+  head = {tile.sequence, item.head, item.queries, keys};
   return true;
 }
 
@@ -82,8 +90,8 @@ class Attender {
     const int end = ptx::uniform(item.reach.end);
     int stage = 0;
     ROLLED
-    for (int key = ptx::uniform(item.reach.begin); key < end; key += kKeyTile) {
-      const int next = key + kKeyTile;
+    for (int key = ptx::uniform(walk_begin()), next = 0; key < end; key = next) {
+      next = kFeatures.mapped ? last_shown_before(key) : key + kKeyTile;
       if constexpr (kConfig.sliced) {
         compute_sliced_products(key);
       } else if constexpr (kStages == 1) {
@@ -98,8 +106,10 @@ class Attender {
         if (next < end) load_keys(stage ^ 1, next), load_values(stage ^ 1, next);
         compute_products(stage);
       }
-      if (!item.unmasked.covers({key, next})) mask(key);
-      absorb(stage);
+      if constexpr (kFeatures.has_terms()) apply_terms(key);
+      if (!item.unmasked.covers({key, key + kKeyTile})) mask(key);
+      if constexpr (kFeatures.mapped) apply_forms(key);
+      absorb(stage, key);
       stage ^= kStages - 1;
     }
     write_output();
@@ -118,12 +128,40 @@ class Attender {
     start_load<kThreads>(shared_.v[stage], shared_.item.v, key);
   }
 
+  FULMEN_INLINE auto cells(const CellPlane& plane) const {
+    const Item& item = shared_.item;
+    const Span rows{item.first_query, lesser(item.first_query + kQueryTile, item.queries.length)};
+    return Cells<kQueryTile / kCell>(plane, is_packed(p_.geometry), shared_.head, item.queries,
+                                     rows);
+  }
+
+  // With a map the walk goes downwards, over the aligned blocks of keys that it does not hide.
+  // Returns the first key of one, or kLastPosition if none is left.
+  FULMEN_INLINE int last_shown_before(int key) const {
+    const int cell = cells(p_.features.map.any).last_in(cells_of({shared_.item.reach.begin, key}));
+    return cell < 0 ? kLastPosition : (lesser((cell + 1) * kCell, key) - 1) & -kKeyTile;
+  }
+
+  FULMEN_INLINE int walk_begin() const {
+    const Span& reach = shared_.item.reach;
+    return kFeatures.mapped ? last_shown_before(reach.end) : reach.begin;
+  }
+
+  FULMEN_INLINE auto hooks(int band, int first_key) const {
+    const int first_query = shared_.item.first_query + warp_row_ + band * kBandRows;
+    return Hooks<kFeatures, kKeyTile, false>(p_.features, shared_.head, first_query, first_key);
+  }
+
+  FULMEN_INLINE float scale_in_exponent() const {
+    return kFeatures.has_terms() ? 1.0F : p_.scale_in_exponent;
+  }
+
   FULMEN_INLINE void begin() {
     const Item& item = shared_.item;
-    if (kConfig.sliced || item.reach.empty()) return;
+    if (kConfig.sliced || item.reach.end <= walk_begin()) return;
     load_queries();
-    load_keys(0, item.reach.begin);
-    if constexpr (kStages == 2) load_values(0, item.reach.begin);
+    load_keys(0, walk_begin());
+    if constexpr (kStages == 2) load_values(0, walk_begin());
   }
 
   FULMEN_INLINE void clear_products() {
@@ -150,9 +188,25 @@ class Attender {
     }
   }
 
+  FULMEN_INLINE void apply_terms(int first_key) {
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      hooks(band, first_key).scale_and_cap(s_[band], p_.scale_before_mask);
+      hooks(band, first_key).add_terms(s_[band]);
+    }
+  }
+
+  FULMEN_INLINE void apply_forms(int first_key) {
+    if (!ptx::any(!cells(p_.features.map.all).is_full<1>(first_key / kCell))) return;
+    UNROLLED
+    for (int band = 0; band < kBands; ++band) {
+      keep_only(s_[band], hooks(band, first_key).shown(), -ptx::infinity());
+    }
+  }
+
   FULMEN_INLINE void mask(int first_key) {
     const Item& item = shared_.item;
-    if (p_.scale_before_mask != 1.0F) {
+    if (!kFeatures.has_terms() && p_.scale_before_mask != 1.0F) {
       UNROLLED
       for (int i = 0; i < kBands * kKeyTile / 2; ++i) {
         float& s = s_[i % kBands].x[i / kBands];
@@ -171,14 +225,17 @@ class Attender {
 
   // ptxas runs the exponentials among the product's instructions unless the rescaling's branch lies
   // between them. That pays with one band, but with two it leaves too few registers.
-  FULMEN_INLINE void absorb(int stage) {
+  FULMEN_INLINE void absorb(int stage, int first_key) {
     constexpr bool kExact = kElement == Element::kFloat32;
     decltype(to_operand<kElement>(s_[0])) weights[kBands];
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
-      const auto exponent = softmax_[band].settle<false, kExact>(s_[band], p_.scale_in_exponent);
+      const auto exponent = softmax_[band].settle<false, kExact>(s_[band], scale_in_exponent());
       if constexpr (kBands == 1) softmax_[band].rescale(o_[band]);
       softmax_[band].exponentiate(s_[band], exponent);
+      if constexpr (kFeatures.has_dropout()) {
+        keep_only(s_[band], hooks(band, first_key).kept(p_.geometry.heads), 0.0F);
+      }
       weights[band] = to_operand<kElement>(s_[band]);
     }
     if constexpr (kBands > 1) {
@@ -190,16 +247,21 @@ class Attender {
 
   FULMEN_INLINE void write_output() {
     const Item& item = shared_.item;
-    const auto out = Window<kElement>::of(p_.out, item.queries, item.head);
+    const auto out = Window<kResult>::of(p_.out, item.queries, item.head);
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
       const int first_query = item.first_query + warp_row_ + band * kBandRows;
-      const RowTotal totals[2] = {softmax_[band].total(0, p_.scale_in_exponent),
-                                  softmax_[band].total(1, p_.scale_in_exponent)};
+      const RowTotal of_keys[2] = {softmax_[band].total(0, scale_in_exponent()),
+                                   softmax_[band].total(1, scale_in_exponent())};
+      RowTotal totals[2] = {of_keys[0], of_keys[1]};
       Accumulator<kConfig.v_dim>& o = o_[band];
-      o.scale_rows({ptx::reciprocal(totals[0].sum), ptx::reciprocal(totals[1].sum)});
+      if constexpr (kFeatures.sinks || kFeatures.has_dropout()) {
+        normalise<kFeatures>(o, totals, p_.features, item.head);
+      } else {
+        o.scale_rows({ptx::reciprocal(totals[0].sum), ptx::reciprocal(totals[1].sum)});
+      }
       UNROLLED
-      for (int i = 0; i < o.kSize; ++i) o.x[i] = totals[i / 2 % 2].is_empty() ? 0.0F : o.x[i];
+      for (int i = 0; i < o.kSize; ++i) o.x[i] = of_keys[i / 2 % 2].is_empty() ? 0.0F : o.x[i];
       store_band(out.from(first_query, item.first_column), o);
 
       // Lanes 0 and 1 of a quad each report one of its rows.
@@ -226,9 +288,11 @@ extern "C" __global__ __launch_bounds__(
     kConfig.resident_blocks) void fulmen_portable_forward(const __grid_constant__ ForwardParameters
                                                               p) {
   Item item;
-  if (!find_item(p, item)) return;
+  Head head;
+  if (!find_item(p, item, head)) return;
   auto& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.item = item;
+  if (kFeatures.has_hooks() && threadIdx.x == 0) shared.head = head;
   sync_block<kThreads>();
   Attender(p, shared).run();
 }

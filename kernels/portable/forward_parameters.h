@@ -1,15 +1,13 @@
 // What the host tells the forward kernel: when it compiles it, and when it launches it.
 #pragma once
 
-#include "common/element.h"
+#include "common/features.h"
 #include "common/geometry.h"
 #include "common/schedule.h"
 
 namespace fulmen::portable {
 
 struct ForwardConfig {
-  static constexpr int kItemBytes = 128;
-
   Element element;
   int qk_dim;  // Multiples of 64. Narrower heads are padded with zeros.
   int v_dim;
@@ -20,12 +18,14 @@ struct ForwardConfig {
   int key_tile;
   int stages;           // Of K and V: 1 or 2.
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
+  Features features = {};
 
   constexpr int query_tile() const { return warps * bands * 16; }
   constexpr int threads() const { return warps * 32; }
   constexpr int shared_bytes() const {
     const int elements = query_tile() * qk_dim + stages * key_tile * (qk_dim + v_dim);
-    return elements * bytes_of(element) + kItemBytes;
+    // The rest is for what the block knows of its work.
+    return elements * bytes_of(element) + 256;
   }
 };
 
@@ -38,9 +38,10 @@ struct ForwardParameters {
   Geometry geometry;
   Sections sections;
   int32_t v_slices;
-  // One of the two is the scale, and the other is 1. See is_fusable().
+  // One of the two is the scale, and the other is 1. See is_fusable(). With terms, the first is.
   float scale_before_mask;
   float scale_in_exponent;
+  FeatureParameters features;
 };
 
 }  // namespace fulmen::portable

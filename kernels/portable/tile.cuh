@@ -110,12 +110,7 @@ FULMEN_INLINE void store_band(const Window<kElement>& to, const Accumulator<kCol
     const Window<kElement> mine = to.from(row_in_warp(row));
     const int columns = mine.rows > 0 ? mine.columns : 0;
     if constexpr (kElement == Element::kFloat32) {
-      UNROLLED
-      for (int group = 0; group < kColumns / 8; ++group) {
-        const int column = 8 * group + 2 * (ptx::lane() % 4);
-        const float* pair = &band.x[4 * group + 2 * row];
-        if (column < columns) *reinterpret_cast<float2*>(mine.data + column) = {pair[0], pair[1]};
-      }
+      store_row(mine.data, columns, band, row);
     } else {
       store_row(mine.data, columns, narrow<kElement>(band), row);
     }

@@ -74,7 +74,8 @@ class Backward final : public gpu::Pass {
                                         .scale = problem().scale,
                                         .counter = counter,
                                         .progress = progress,
-                                        .blocks = blocks_};
+                                        .blocks = blocks_,
+                                        .features = feature_parameters(a)};
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_, a.stream, &parameters);
     gpu::launch(finish_, records_, a.stream, &parameters);

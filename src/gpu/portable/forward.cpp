@@ -36,6 +36,7 @@ class Forward final : public gpu::Pass {
 
   void attend(const fulmen_arguments& a, uint32_t* /*counter*/) const override {
     const float scale = problem().scale;
+    const bool is_fused = is_fusable(scale) && !config_.features.has_terms();
     const ForwardParameters parameters{.q = q().kernels(a.q, a.workspace),
                                        .k = k().kernels(a.k, a.workspace),
                                        .v = v().kernels(a.v, a.workspace),
@@ -44,8 +45,9 @@ class Forward final : public gpu::Pass {
                                        .geometry = geometry(a),
                                        .sections = sections_,
                                        .v_slices = v_slices_,
-                                       .scale_before_mask = is_fusable(scale) ? 1.0F : scale,
-                                       .scale_in_exponent = is_fusable(scale) ? scale : 1.0F};
+                                       .scale_before_mask = is_fused ? 1.0F : scale,
+                                       .scale_in_exponent = is_fused ? scale : 1.0F,
+                                       .features = feature_parameters(a)};
     gpu::launch(kernel_, blocks_, a.stream, &parameters);
   }
 

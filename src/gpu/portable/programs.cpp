@@ -13,7 +13,7 @@ namespace fulmen::portable {
 namespace {
 
 // In each table, the first row that is wide enough and fits the device's shared memory is taken.
-// The element is filled in then. docs/portable.md explains the numbers.
+// The element and the features are filled in then. docs/portable.md explains the numbers.
 // clang-format off
 constexpr auto kForward16 = std::to_array<ForwardConfig>({
     //    qk    v  sliced  warps  bands  keys  stages  resident
@@ -57,20 +57,60 @@ constexpr auto kBackward32 = std::to_array<BackwardConfig>({
     {{}, 128, 128,  false,     4,     1,      16,      1,         32,     false,        1},
     {{}, 128, 128,   true,     4,     1,      16,      1,         32,     false,        1},
 });
+
+// Hooks need registers, and so get smaller tiles of scores.
+constexpr auto kHookedForward16 = std::to_array<ForwardConfig>({
+    //    qk    v  sliced  warps  bands  keys  stages  resident
+    {{},  64,  64,  false,     4,     2,   64,      2,        2},
+    {{},  64,  64,  false,     8,     1,   64,      2,        1},
+    {{}, 128, 128,  false,     4,     2,   32,      2,        2},
+    {{}, 128, 128,  false,     8,     1,   64,      2,        1},
+    {{}, 192, 128,  false,     8,     1,   64,      1,        1},
+    {{}, 256, 256,  false,     8,     1,   32,      2,        1},
+    {{}, 256, 256,  false,     8,     1,   32,      1,        1},
+    {{}, 128, 256,   true,     4,     1,   32,      1,        1},
+});
+constexpr auto kHookedForward32 = std::to_array<ForwardConfig>({
+    //    qk    v  sliced  warps  bands  keys  stages  resident
+    {{},  64,  64,  false,     4,     1,   32,      1,        2},
+    {{}, 128, 128,  false,     8,     1,   32,      1,        1},
+    {{}, 128, 128,   true,     8,     1,   32,      1,        1},
+});
+constexpr auto kHookedBackward16 = std::to_array<BackwardConfig>({
+    //    qk    v  sliced  pairs  bands  queries  stages  dQ columns  shared dQ  resident
+    {{},  64,  64,  false,     4,     2,      32,      2,         16,     false,        1},
+    {{},  64,  64,  false,     4,     1,      64,      2,         32,     false,        1},
+    {{}, 128, 128,  false,     4,     2,      32,      2,         32,     false,        1},
+    {{}, 128, 128,  false,     4,     1,      64,      2,         32,     false,        1},
+    {{}, 128, 128,  false,     4,     1,      32,      2,         32,     false,        1},
+    {{}, 192, 128,  false,     4,     1,      32,      2,         16,     false,        1},
+    {{}, 256, 256,  false,     4,     1,      32,      2,         64,     false,        1},
+    {{}, 256, 256,  false,     4,     1,      16,      1,         64,     false,        1},
+    {{}, 256, 256,   true,     4,     1,      32,      1,         32,     false,        1},
+    {{}, 128, 128,   true,     4,     1,      64,      1,         64,     false,        1},
+});
 // clang-format on
 
 // The driver keeps this much for each resident block. A device's limit for one block leaves it out.
 constexpr int kReservedBytes = 1024;
+
+// The addresses and values of a bias take the registers of a second band.
+int most_bands(const Features& f) {
+  return f.has_bias(0) || f.has_bias(1) || f.has_bias(2) ? 1 : 2;
+}
 
 template <class Config>
 Config choose(std::span<const Config> table, const Structure& structure,
               const gpu::DeviceProperties& device) {
   for (Config config : table) {
     config.element = structure.element;
+    config.features = structure.options.features;
     const bool is_wide_enough =
         config.sliced || (structure.qk_dim <= config.qk_dim && structure.v_dim <= config.v_dim);
     const int bytes = config.resident_blocks * (config.shared_bytes() + kReservedBytes);
-    if (is_wide_enough && bytes <= device.shared_bytes + kReservedBytes) return config;
+    if (is_wide_enough && config.bands <= most_bands(config.features) &&
+        bytes <= device.shared_bytes + kReservedBytes)
+      return config;
   }
   fail(FULMEN_UNSUPPORTED, "CUDA device ", device.ordinal, " (", device.name, ") gives a block ",
        device.shared_bytes, " bytes of shared memory, but the GPU kernels need up to 99 KB.");
@@ -81,7 +121,7 @@ std::string name_of(const char* pass, const Config& config, int query_tile, int 
   constexpr std::array kElements{"fp16", "bf16", "fp32"};
   return concat("portable-", pass, "-", kElements[static_cast<size_t>(config.element)], "-d",
                 config.qk_dim, "-", config.v_dim, config.sliced ? "-sliced-" : "-", query_tile, "x",
-                key_tile);
+                key_tile, gpu::name_of(config.features));
 }
 
 template <class Config, class... Fields>
@@ -90,7 +130,8 @@ std::string source_of(const char* pass, const char* type, const Config& config,
   return concat("#include \"portable/", pass, "_parameters.h\"\nconstexpr fulmen::portable::", type,
                 " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
                 "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
-                ", .sliced = ", config.sliced, fields..., "};\n#include \"portable/", pass,
+                ", .sliced = ", config.sliced, fields...,
+                ", .features = ", gpu::source_of(config.features), "};\n#include \"portable/", pass,
                 ".cuh\"\n");
 }
 
@@ -104,18 +145,22 @@ Structure structure_of(const Problem& problem) {
 }
 
 ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device) {
-  if (structure.element == Element::kFloat32)
-    return choose<ForwardConfig>(kForward32, structure, device);
-  ForwardConfig config = choose<ForwardConfig>(kForward16, structure, device);
+  const bool is_fp32 = structure.element == Element::kFloat32;
+  using Table = std::span<const ForwardConfig>;
+  const Table plain = is_fp32 ? Table(kForward32) : kForward16;
+  const Table hooked = is_fp32 ? Table(kHookedForward32) : kHookedForward16;
+  ForwardConfig config =
+      choose(structure.options.features.has_hooks() ? hooked : plain, structure, device);
   // From sm_100 on, ptxas 13.0 needs a few more registers for 128 keys than a thread has.
   if (device.major >= 10 && config.v_dim == 256) config.key_tile = lesser(config.key_tile, 96);
   return config;
 }
 
 BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProperties& device) {
-  BackwardConfig config = structure.element == Element::kFloat32
-                              ? choose<BackwardConfig>(kBackward32, structure, device)
-                              : choose<BackwardConfig>(kBackward16, structure, device);
+  std::span<const BackwardConfig> table = kBackward16;
+  if (structure.options.features.has_hooks()) table = kHookedBackward16;
+  if (structure.element == Element::kFloat32) table = kBackward32;
+  BackwardConfig config = choose(table, structure, device);
   config.vector_atomics = device.major >= 9;
   config.ordered = structure.options.deterministic;
   return config;
