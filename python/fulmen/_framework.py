@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fulmen import _numpy
-from fulmen._types import Array, Band, Indices
+from fulmen._types import Array, Band, Built, Indices
 
 
 class Framework(Protocol):
@@ -49,12 +49,15 @@ class Framework(Protocol):
     def is_traced(self, like: Array) -> bool:
         """Whether operations are being recorded, so that values can be neither read nor kept."""
 
+    def may_wait(self, like: Array) -> bool:
+        """Whether results can be read back: nothing is traced, or captured in a CUDA graph."""
+
     def place(self, values: Array, like: Array, copies: dict[Hashable, Array]) -> Array:
         """Return `values` on the device of `like`, by way of `copies`."""
 
     def remember(
-        self, built: dict[Hashable, Array], key: Hashable, like: Array, build: Callable[[], Array]
-    ) -> Array:
+        self, built: dict[Hashable, Any], key: Hashable, like: Array, build: Callable[[], Built]
+    ) -> Built:
         """Return `build()`, or its earlier result in `built` where that is safe to use."""
 
     def to_host(self, values: Array) -> np.ndarray[Any, Any]: ...

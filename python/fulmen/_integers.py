@@ -51,6 +51,14 @@ class Integers:
     def shape(self) -> tuple[int, ...]:
         return tuple(self._values.shape)
 
+    @property
+    def values(self) -> Array:
+        return self._values
+
+    def read(self) -> np.ndarray[Any, Any]:
+        """The values, even if that waits for a device."""
+        return framework_of(self._values).to_host(self._values)
+
     def on_host(self) -> np.ndarray[Any, Any] | None:
         """The values, if they can be read without waiting for a device or disturbing a trace."""
         if is_compiling():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fulmen import _core
-from fulmen._types import INT32_MAX, Array, Band, Indices
+from fulmen._types import INT32_MAX, Array, Band, Built, Indices
 
 xp = np
 
@@ -89,14 +89,18 @@ def is_traced(like: Array) -> bool:
     return False
 
 
+def may_wait(like: Array) -> bool:
+    return True
+
+
 def place(values: Array, like: Array, copies: dict[Hashable, Array]) -> Array:
     return np.asarray(values)
 
 
 def remember(
-    built: dict[Hashable, Array], key: Hashable, like: Array, build: Callable[[], Array]
-) -> Array:
-    result = built.get(key)
+    built: dict[Hashable, Any], key: Hashable, like: Array, build: Callable[[], Built]
+) -> Built:
+    result: Built | None = built.get(key)
     if result is None:
         if len(built) >= _MOST_REMEMBERED:
             built.clear()

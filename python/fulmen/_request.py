@@ -55,5 +55,10 @@ def visibility(
         indices = (*sequences._resolve(framework, q, k), None)
     if mask is None:
         return indices, _NO_BAND
-    band, ranges = _as_mask(mask)._resolve(framework, q, k, indices[0])
+    forms = _as_mask(mask)._resolve(framework, q, k, *indices[:4])
+    band, ranges = forms.band, forms.key_ranges
+    if any(x is not None for x in forms[2:5]) or (
+        ranges is not None and (ranges.shape[1] != 1 or ranges.shape[3] != 2)
+    ):
+        raise NotImplementedError("attention: only one range of keys for each query is supported.")
     return indices if ranges is None else (*indices[:4], ranges), band

@@ -1,7 +1,7 @@
 """The forms in which a call's options reach the extension module."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
 """A torch.Tensor or a numpy.ndarray."""
@@ -11,6 +11,8 @@ Indices: TypeAlias = tuple[Array | None, ...]
 
 Band: TypeAlias = Sequence[int]
 """The left bound's anchor and distance, then the right bound's."""
+
+Built = TypeVar("Built")
 
 UNBOUNDED, BOTTOM_RIGHT, TOP_LEFT = range(3)  # The values of fulmen_anchor.
 INT32_MAX = 2**31 - 1

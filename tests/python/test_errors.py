@@ -32,7 +32,7 @@ def by_message(value):
         ({"alibi": X}, NotImplementedError, "alibi"),
         ({"sinks": X}, NotImplementedError, "sinks"),
         ({"dropout": 0.1}, NotImplementedError, "dropout.*0.1"),
-        ({"mask": X > 0}, NotImplementedError, "boolean"),
+        ({"mask": X > 0}, ValueError, "does not fit"),
         (every(JaxArray()), NotImplementedError, "JAX"),
         (every(torch.zeros(1, 2, 1, 1025)), NotImplementedError, "head dim 1025"),
         (every(NESTED), NotImplementedError, "nested tensors"),
@@ -116,10 +116,6 @@ def test_bad_lengths_in_a_tensor_raise_on_the_cpu(function):
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
-        (lambda: masks.causal() | masks.causal(), NotImplementedError, r"`\|`"),
-        (lambda: masks.causal() & (X > 0), NotImplementedError, "boolean"),
-        (lambda: (X > 0) & masks.causal(), NotImplementedError, "boolean"),
-        (lambda: (ARRAY > 0) & masks.causal(), NotImplementedError, "boolean"),
         (lambda: masks.causal() and masks.padding([1]), TypeError, "`&`"),
         (lambda: masks.causal(align="left"), ValueError, "align.*'left'"),
         (lambda: masks.window(1, 1, align=None), ValueError, "align.*None"),
@@ -134,7 +130,6 @@ def test_bad_lengths_in_a_tensor_raise_on_the_cpu(function):
         (lambda: masks.padding([[1, 1]]), ValueError, r"\[batch\], not \[1, 2\]"),
         (lambda: masks.padding([1], side="both"), ValueError, "side.*'both'"),
         (lambda: masks.key_ranges([[0, 1, 2]]), ValueError, r"not \[1, 3\]"),
-        (lambda: masks.key_ranges(np.zeros((1, 4, 6, 2), int)), ValueError, r"\[1, 4, 6, 2\]"),
         (lambda: Sequences([]), ValueError, "q_offsets is empty"),
         (lambda: Sequences([-1, 3]), ValueError, r"q_offsets\[0\] is -1"),
         (lambda: Sequences([0, 3], [5, 3]), ValueError, r"k_offsets\[1\] is 3, after 5"),

@@ -2,7 +2,16 @@
 
 import torch
 
-from fulmen._torch.arrays import arange, count_at_most, place, remember, take, to_host, to_int32
+from fulmen._torch.arrays import (
+    arange,
+    count_at_most,
+    may_wait,
+    place,
+    remember,
+    take,
+    to_host,
+    to_int32,
+)
 from fulmen._torch.dispatch import attention, operands
 from fulmen._torch.launch import describe
 from fulmen._torch.tracing import is_traced
@@ -13,6 +22,7 @@ __all__ = [
     "count_at_most",
     "describe",
     "is_traced",
+    "may_wait",
     "operands",
     "place",
     "remember",

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fulmen._torch.tracing import is_traced
-from fulmen._types import INT32_MAX, Array
+from fulmen._types import INT32_MAX, Array, Built
 
 _MOST_REMEMBERED = 8
 _CAPTURED = "captured"
@@ -16,6 +17,10 @@ _CAPTURED = "captured"
 
 def _is_capturing(like: Tensor) -> bool:
     return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def may_wait(like: Tensor) -> bool:
+    return not (is_traced(like) or _is_capturing(like))
 
 
 def place(values: Array, like: Tensor, copies: dict[Hashable, Tensor]) -> Tensor:
@@ -40,8 +45,8 @@ def place(values: Array, like: Tensor, copies: dict[Hashable, Tensor]) -> Tensor
 
 
 def remember(
-    built: dict[Hashable, Any], key: Hashable, like: Tensor, build: Callable[[], Tensor]
-) -> Tensor:
+    built: dict[Hashable, Any], key: Hashable, like: Tensor, build: Callable[[], Built]
+) -> Built:
     if is_traced(like):
         return build()
     # Only the stream that built a tensor may read it without waiting.
@@ -60,10 +65,13 @@ def remember(
                 if old != _CAPTURED:
                     built.pop(old, None)
         with torch.inference_mode(False):
-            result = build()
-            entry = built[key] = (result.clone() if result.is_inference() else result, stream)
-    ranges: Tensor = entry[0]
-    return ranges
+            entry = built[key] = (tree_map_only(Tensor, _for_autograd, build()), stream)
+    result: Built = entry[0]
+    return result
+
+
+def _for_autograd(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def to_host(values: Tensor) -> np.ndarray[Any, Any]:

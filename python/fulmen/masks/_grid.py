@@ -1,0 +1,126 @@
+"""The scores that a mask is laid over."""
+
+from typing import Any, NamedTuple
+
+from fulmen._framework import Framework
+from fulmen._types import Array, Indices
+
+
+class Slot(NamedTuple):
+    """One packed sequence."""
+
+    number: int
+    first_query: int
+    first_key: int
+    queries: int
+    keys: int
+
+
+class Grid:
+    """The rows of a batch, or all packed sequences at once, or one of them if there is a `slot`.
+
+    `packing` holds q_offsets, k_offsets, q_lengths and k_lengths. Arrays are made beside `like`.
+    """
+
+    def __init__(
+        self,
+        framework: Framework,
+        like: Array,
+        shape: tuple[int, int, int, int],
+        packing: Indices | None = None,
+        slot: Slot | None = None,
+    ) -> None:
+        self.framework = framework
+        self.like = like
+        self.shape = shape
+        self.packing = packing
+        self.slot = slot
+        self.batch, self.heads, self.queries, self.keys = shape
+        if slot is not None:
+            self.queries, self.keys = slot.queries, slot.keys
+
+    @property
+    def xp(self) -> Any:
+        return self.framework.xp
+
+    def arange(self, count: int) -> Array:
+        return self.framework.arange(count, self.like)
+
+    def positions(self, from_end: bool) -> Array:
+        """The key at which each query sits, as (1, 1, queries)."""
+        index = self.arange(self.queries)
+        if self.packing is None or self.slot is not None:
+            return (index + (self.keys - self.queries) if from_end else index)[None, None]
+        q_starts, q_counts, _, k_counts = self._sequences(self.packing)
+        if q_starts.shape[0] == 0:
+            return index[None, None]
+        sequence = (self.framework.count_at_most(q_starts[None], index)[0] - 1).clip(0, None)
+        origin = q_starts + q_counts - k_counts if from_end else q_starts
+        return (index - origin[sequence])[None, None]
+
+    def slots(self) -> tuple[Slot, ...]:
+        """The packed sequences. This waits for their device."""
+        assert self.packing is not None
+        table = self.framework.to_host(self.xp.stack(self._sequences(self.packing), -1)).tolist()
+        return tuple(Slot(n, q, k, sq, sk) for n, (q, sq, k, sk) in enumerate(table))
+
+    def _sequences(self, packing: Indices) -> list[Array]:
+        """The starts and counts of the queries, then of the keys, clamped as the kernels do."""
+        found = []
+        for side in range(2):
+            given: Array = packing[side]
+            offsets, lengths = given.clip(0, self.shape[2 + side]), packing[2 + side]
+            room = offsets[1:] - offsets[:-1]
+            counts = room if lengths is None else self.xp.minimum(room, lengths)
+            found += [offsets[:-1], counts.clip(0, None)]
+        return found
+
+    def check_rows(self, name: str, rows: int) -> None:
+        if rows != 1 and rows != self.batch:
+            raise ValueError(
+                f"attention: the mask's {name} are for a batch of {rows}, but q has {self.batch}."
+            )
+
+    def refuse_packed(self, name: str) -> None:
+        if self.packing is not None:
+            raise ValueError(
+                f"attention: masks.{name} describes the rows of a batch, and does not apply to "
+                "packed sequences. Use the offsets and lengths of Sequences."
+            )
+
+    def of_tokens(self, name: str, array: Array, of_keys: bool) -> Array:
+        """This grid's part of an array (batch or 1, heads, tokens or 1, ...)."""
+        self.check_rows(name, array.shape[0])
+        given, tokens = array.shape[2], self.shape[3 if of_keys else 2]
+        if given != 1 and given != tokens:
+            side = "keys, but k" if of_keys else "queries, but q"
+            raise ValueError(f"attention: the mask's {name} are for {given} {side} has {tokens}.")
+        if self.slot is None or given == 1:
+            return array
+        if of_keys:
+            return array[:, :, self.slot.first_key : self.slot.first_key + self.keys]
+        return array[:, :, self.slot.first_query : self.slot.first_query + self.queries]
+
+    def of_scores(self, name: str, array: Array, steps: tuple[int, int] | None) -> Array:
+        """This grid's part of an array over the scores, or over blocks of `steps` scores."""
+        rows = self.batch
+        if self.packing is not None:
+            offsets: Array = self.packing[0]
+            rows = offsets.shape[0] - 1
+        down, across = (1, 1) if steps is None else steps
+        needed = [rows, self.heads, -(-self.queries // down), -(-self.keys // across)]
+        for axis in range(4):
+            size = array.shape[axis]
+            if size == needed[axis] or (size == 1 and (axis < 2 or steps is None)):
+                continue
+            # Of packed sequences it need only hold the longest, which the back end checks.
+            if axis < 2 or self.packing is None or (self.slot is not None and size < needed[axis]):
+                raise ValueError(
+                    f"attention: the mask's {name} is {list(array.shape)}, which does not fit "
+                    f"[batch, heads, queries, keys]{'' if steps is None else ' in blocks'}: "
+                    f"{needed}."
+                )
+        if self.slot is None:
+            return array
+        row = 0 if array.shape[0] == 1 else self.slot.number
+        return array[row : row + 1, :, : needed[2], : needed[3]]
