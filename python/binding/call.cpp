@@ -1,38 +1,18 @@
 #include "call.hpp"
 
+#include <nanobind/stl/array.h>
+
 #include <algorithm>
-#include <cstddef>
+#include <bit>
 #include <cstring>
-#include <span>
 #include <string>
+#include <utility>
 
 #include "plan_cache.hpp"
 #include "status.hpp"
 
 namespace fulmen::python {
 namespace {
-
-// Where a tensor's layout goes in the problem, and its pointer in the arguments.
-struct Slot {
-  const char* name;
-  fulmen_layout fulmen_problem::*layout;
-  size_t pointer_offset;
-  bool declares_alignment;
-};
-
-#define SLOT(name, declares_alignment) \
-  Slot { #name, &fulmen_problem::name, offsetof(fulmen_arguments, name), declares_alignment }
-
-constexpr size_t kForwardOperands = 7;
-constexpr std::array kOperands = {SLOT(q, true),        SLOT(k, true),    SLOT(v, true),
-                                  SLOT(out, true),      SLOT(lse, false), SLOT(row_max, false),
-                                  SLOT(row_sum, false), SLOT(dout, true), SLOT(dlse, false),
-                                  SLOT(dq, true),       SLOT(dk, true),   SLOT(dv, true)};
-constexpr std::array kIndices = {SLOT(q_offsets, false), SLOT(k_offsets, false),
-                                 SLOT(q_lengths, false), SLOT(k_lengths, false),
-                                 SLOT(key_ranges, false)};
-
-#undef SLOT
 
 std::string device_name(Device device) {
   return device.type == FULMEN_CPU ? "cpu" : "cuda:" + std::to_string(device.index);
@@ -44,96 +24,183 @@ size_t workspace_bytes(const SharedPlan& plan) {
   return bytes;
 }
 
-}  // namespace
+size_t words_for(size_t bytes) { return (bytes + sizeof(int32_t) - 1) / sizeof(int32_t); }
 
-Call::Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-           std::optional<double> scale, bool deterministic, int32_t threads) {
-  const bool backward = operands.size() == kOperands.size();
-  if ((!backward && operands.size() != kForwardOperands) || indices.size() != kIndices.size()) {
-    throw nb::type_error("attention: wrong number of tensors.");
-  }
-  q_ = operands[0];
-  const Tensor q = view_tensor(q_, "q", exports_);
-  device_ = q.device;
-
-  problem_.size = sizeof problem_;
-  problem_.pass = backward ? FULMEN_BACKWARD : FULMEN_FORWARD;
-  problem_.device = device_.type;
-  problem_.device_index = device_.index;
-  problem_.threads = device_.type == FULMEN_CPU ? threads : 0;
-  problem_.left = {band[0], band[1]};
-  problem_.right = {band[2], band[3]};
-  problem_.has_scale = scale.has_value() ? 1 : 0;
-  problem_.scale = static_cast<float>(scale.value_or(0));
-  problem_.deterministic = deterministic ? 1 : 0;
-  arguments_.size = sizeof arguments_;
-
-  const auto fill = [&](std::span<const Slot> slots, const nb::tuple& objects) {
-    const Slot* next = slots.data();
-    for (const nb::handle object : objects) {
-      const Slot& slot = *next++;
-      if (object.is_none()) continue;
-      Tensor tensor = object.is(q_) ? q : view_beside_q(object, slot.name);
-      if (slot.declares_alignment && reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
-        tensor.layout.unaligned = 1;
-      }
-      problem_.*slot.layout = tensor.layout;
-      std::memcpy(reinterpret_cast<char*>(&arguments_) + slot.pointer_offset, &tensor.data,
-                  sizeof tensor.data);
-    }
-  };
-  fill(kOperands, operands);
-  fill(kIndices, indices);
-}
-
-Tensor Call::view_beside_q(nb::handle object, const char* name) {
-  const Tensor tensor = view_tensor(object, name, exports_);
-  if (tensor.device != device_) {
-    PyErr_Format(PyExc_ValueError, "attention: %s is on %s, but q is on %s; use one device.", name,
-                 device_name(tensor.device).c_str(), device_name(device_).c_str());
+template <class Integer>
+int64_t integer(const Field& field, nb::handle value) {
+  int overflow = 0;
+  const int64_t result = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+  if (result == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (overflow != 0 || !std::in_range<Integer>(result)) {
+    PyErr_Format(PyExc_ValueError, "attention: %s is %R, which does not fit %zu bits.", field.name,
+                 value.ptr(), 8 * sizeof(Integer));
     throw nb::python_error();
   }
-  return tensor;
+  return result;
 }
 
-int32_t* Call::status_word(nb::handle status) {
-  if (status.is_none()) return nullptr;
-  const Tensor word = view_beside_q(status, "status");
+template <class T>
+void store(fulmen_arguments& arguments, const Field& field, T value) {
+  std::memcpy(reinterpret_cast<char*>(&arguments) + field.in_arguments,
+              static_cast<const void*>(&value), sizeof(T));
+}
+
+fulmen_layout compact(const Shape& shape) {
+  fulmen_layout layout{FULMEN_BFLOAT16, 4, 0, {}, {}};
+  uint64_t stride = 1;  // It may wrap, for shapes that the plan refuses.
+  for (int axis = 3; axis >= 0; --axis) {
+    layout.shape[axis] = shape[axis];
+    layout.strides[axis] = static_cast<int64_t>(stride);
+    stride *= static_cast<uint64_t>(shape[axis]);
+  }
+  return layout;
+}
+
+template <class Function>
+void call_unlocked(const Function& function) {
+  fulmen_status result = FULMEN_OK;
+  {
+    const nb::gil_scoped_release unlocked;
+    result = function();
+  }
+  check(result);
+}
+
+}  // namespace
+
+Call::Call(const nb::dict& fields, fulmen_pass pass, int32_t threads)
+    : description_(pass, threads) {
+  arguments_.size = sizeof arguments_;
+  for (const auto [name, value] : fields) {
+    if (!value.is_none()) add(field_named(name), value);
+  }
+  if (!first_.is_valid()) throw nb::type_error("attention: the problem has no tensor.");
+}
+
+void Call::add(const Field& field, nb::handle value) {
+  switch (field.kind) {
+    case Kind::kTensor:
+    case Kind::kVectorised:
+      add_tensor(field, value);
+      break;
+    case Kind::kInt32:
+    case Kind::kFormat:
+    case Kind::kDoutFormat:
+      description_.add(field, integer<int32_t>(field, value));
+      break;
+    case Kind::kInt64:
+      description_.add(field, integer<int64_t>(field, value));
+      break;
+    case Kind::kFloat:
+    case Kind::kDouble:
+    case Kind::kScale:
+      description_.add(field, std::bit_cast<int64_t>(nb::cast<double>(value)));
+      break;
+    case Kind::kBand:
+      description_.add(field, nb::cast<std::array<int64_t, 4>>(value));
+      break;
+    case Kind::kSeed:
+      store(arguments_, field, integer<int64_t>(field, value));
+      break;
+    case Kind::kStatus:
+      add_status(value);
+      break;
+    case Kind::kTileMap:
+      add_tile_map(field, value);
+      break;
+  }
+}
+
+void Call::add_tensor(const Field& field, nb::handle value) {
+  Tensor tensor = view(value, field.name);
+  if (field.kind == Kind::kVectorised && reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
+    tensor.layout.unaligned = 1;
+  }
+  description_.add(field, tensor.layout);
+  store(arguments_, field, tensor.data);
+}
+
+void Call::add_status(nb::handle value) {
+  const Tensor word = view(value, "status");
   const fulmen_layout& layout = word.layout;
   if (layout.dtype != FULMEN_INT32 ||
       std::any_of(layout.shape, layout.shape + layout.rank, [](int64_t n) { return n != 1; })) {
     throw nb::value_error("attention: status must be one int32.");
   }
-  return static_cast<int32_t*>(word.data);
+  if (word.device.type == FULMEN_CUDA) arguments_.status = static_cast<int32_t*>(word.data);
 }
 
-void Call::run(nb::handle status, nb::handle allocate) {
-  const SharedPlan plan = plan_for(problem_);
-  int32_t* const word = status_word(status);
-  if (device_.type == FULMEN_CUDA) {
-    arguments_.stream = current_stream(q_, device_);
-    arguments_.status = word;
+void Call::add_tile_map(const Field& field, nb::handle value) {
+  const Tensor map = view(value, field.name);
+  const fulmen_layout& layout = map.layout;
+  if (layout.dtype != FULMEN_INT32 || layout.rank != 1 ||
+      (layout.shape[0] > 1 && layout.strides[0] != 1)) {
+    throw nb::value_error("attention: tile_map must be a compact row of int32.");
   }
+  description_.add(field, 1);
+  if (layout.shape[0] == 0) return;
+  arguments_.tile_map = map.data;
+  arguments_.tile_map_bytes = layout.shape[0] * sizeof(int32_t);
+}
+
+Tensor Call::view(nb::handle object, const char* name) {
+  const Tensor tensor = view_tensor(object, name, exports_);
+  if (!first_.is_valid()) {
+    first_ = object;
+    first_name_ = name;
+    description_.set_device(tensor.device);
+  } else if (tensor.device != description_.device()) {
+    PyErr_Format(PyExc_ValueError, "attention: %s is on %s, but %s is on %s; use one device.", name,
+                 device_name(tensor.device).c_str(), first_name_,
+                 device_name(description_.device()).c_str());
+    throw nb::python_error();
+  }
+  return tensor;
+}
+
+void Call::use_current_stream() {
+  const Device device = description_.device();
+  if (device.type == FULMEN_CUDA) arguments_.stream = current_stream(first_, device);
+}
+
+void Call::run(nb::handle allocate) {
+  const SharedPlan plan = plan_for(description_);
+  use_current_stream();
 
   // Released as soon as the kernels are queued, which a stream-ordered allocator makes safe.
   nb::object workspace;
   arguments_.workspace_bytes = workspace_bytes(plan);
   if (arguments_.workspace_bytes != 0) {
-    const size_t words = (arguments_.workspace_bytes + sizeof(float) - 1) / sizeof(float);
-    workspace = allocate(q_, words);
-    arguments_.workspace = view_beside_q(workspace, "workspace").data;
+    workspace = allocate(first_, words_for(arguments_.workspace_bytes));
+    arguments_.workspace = view(workspace, "workspace").data;
   }
+  call_unlocked([&] { return fulmen_plan_run(plan.get(), &arguments_); });
+}
 
-  fulmen_status result = FULMEN_OK;
-  {
-    const nb::gil_scoped_release unlocked;
-    result = fulmen_plan_run(plan.get(), &arguments_);
-  }
-  check(result);
+nb::object Call::build_tile_map(const Shape& q, const Shape& k, const Shape& v,
+                                nb::handle allocate) {
+  // A map serves every problem of these shapes, so the simplest one will do.
+  const auto field = [](const char* name) -> const Field& { return field_named(nb::str(name)); };
+  description_.add(field("q"), compact(q));
+  description_.add(field("k"), compact(k));
+  description_.add(field("v"), compact(v));
+  description_.add(field("out"), compact({q[0], q[1], q[2], v[3]}));
+  description_.add(field("has_tile_map"), 1);
+  const SharedPlan plan = plan_for(description_);
+  use_current_stream();
+
+  size_t bytes = 0;
+  check(fulmen_plan_tile_map_bytes(plan.get(), &bytes));
+  nb::object map = allocate(first_, words_for(bytes));
+  const Tensor room = view(map, "tile_map");
+  arguments_.tile_map_bytes = room.layout.shape[0] * sizeof(int32_t);
+  if (arguments_.tile_map_bytes != 0) arguments_.tile_map = room.data;
+  call_unlocked([&] { return fulmen_plan_build_tile_map(plan.get(), &arguments_); });
+  return map;
 }
 
 nb::dict Call::describe() const {
-  const SharedPlan plan = plan_for(problem_);
+  const SharedPlan plan = plan_for(description_);
   fulmen_plan_info info{};
   info.size = sizeof info;
   check(fulmen_plan_describe(plan.get(), &info));

@@ -2,32 +2,36 @@
 #pragma once
 
 #include <array>
-#include <optional>
 
+#include "description.hpp"
 #include "fulmen/fulmen.h"
 #include "tensor.hpp"
 
 namespace fulmen::python {
 
-// The left bound's anchor and distance, then the right bound's.
-using Band = std::array<int64_t, 4>;
+using Shape = std::array<int64_t, 4>;
 
 // _core.pyi describes the arguments. They must outlive the call.
 class Call {
  public:
-  Call(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-       std::optional<double> scale, bool deterministic, int32_t threads);
+  Call(const nb::dict& fields, fulmen_pass pass, int32_t threads);
 
-  void run(nb::handle status, nb::handle allocate);
+  void run(nb::handle allocate);
   nb::dict describe() const;
+  // For a call that has only masks and sequences.
+  nb::object build_tile_map(const Shape& q, const Shape& k, const Shape& v, nb::handle allocate);
 
  private:
-  Tensor view_beside_q(nb::handle object, const char* name);
-  int32_t* status_word(nb::handle status);
+  void add(const Field& field, nb::handle value);
+  void add_tensor(const Field& field, nb::handle value);
+  void add_status(nb::handle value);
+  void add_tile_map(const Field& field, nb::handle value);
+  Tensor view(nb::handle object, const char* name);
+  void use_current_stream();
 
-  nb::handle q_;
-  Device device_{};
-  fulmen_problem problem_{};
+  nb::handle first_;  // The tensor that decides the device.
+  const char* first_name_ = "";
+  Description description_;
   fulmen_arguments arguments_{};
   Exports exports_;
 };

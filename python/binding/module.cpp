@@ -1,8 +1,8 @@
 // fulmen._core: the C ABI for Python. _core.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "call.hpp"
@@ -12,15 +12,37 @@
 namespace fulmen::python {
 namespace {
 
-void run(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-         std::optional<double> scale, bool deterministic, int32_t threads, nb::handle status,
-         nb::handle allocate) {
-  Call(operands, indices, band, scale, deterministic, threads).run(status, allocate);
+fulmen_pass pass_of(bool backward) { return backward ? FULMEN_BACKWARD : FULMEN_FORWARD; }
+
+void run(const nb::dict& fields, bool backward, int32_t threads, nb::handle allocate) {
+  Call(fields, pass_of(backward), threads).run(allocate);
 }
 
-nb::dict describe(const nb::tuple& operands, const nb::tuple& indices, const Band& band,
-                  std::optional<double> scale, bool deterministic, int32_t threads) {
-  return Call(operands, indices, band, scale, deterministic, threads).describe();
+nb::dict describe(const nb::dict& fields, bool backward, int32_t threads) {
+  return Call(fields, pass_of(backward), threads).describe();
+}
+
+nb::object build_tile_map(const nb::dict& fields, const Shape& q, const Shape& k, const Shape& v,
+                          int32_t threads, nb::handle allocate) {
+  return Call(fields, FULMEN_FORWARD, threads).build_tile_map(q, k, v, allocate);
+}
+
+void dropout_pattern(const nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>& kept,
+                     double dropout, int64_t seed, int64_t seed_offset, int64_t head,
+                     int32_t first_query, int32_t first_key) {
+  const auto extent = [&](int axis) {
+    return static_cast<int32_t>(std::min<size_t>(kept.shape(axis), INT32_MAX));
+  };
+  const fulmen_pattern pattern{.size = sizeof(fulmen_pattern),
+                               .dropout = dropout,
+                               .seed = static_cast<uint64_t>(seed),
+                               .seed_offset = static_cast<uint64_t>(seed_offset),
+                               .head = head,
+                               .first_query = first_query,
+                               .first_key = first_key,
+                               .queries = extent(0),
+                               .keys = extent(1)};
+  check(fulmen_dropout_pattern(&pattern, kept.data()));
 }
 
 // The report holds paths, which need not be UTF-8.
@@ -36,9 +58,11 @@ nb::object system_report() {
 void add_nvrtc_folder(const nb::bytes& folder) { check(fulmen_add_nvrtc_folder(folder.c_str())); }
 
 void define(nb::module_& module) {
-  using nb::arg;
-  module.def("run", run, arg(), arg(), arg(), arg().none(), arg(), arg(), arg().none(), arg());
-  module.def("describe", describe, arg(), arg(), arg(), arg().none(), arg(), arg());
+  module.def("run", run);
+  module.def("describe", describe);
+  module.def("build_tile_map", build_tile_map);
+  module.def("dropout_pattern", dropout_pattern, nb::arg().noconvert(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg());
   module.def("version", fulmen_version);
   module.def("system_report", system_report);
   module.def("add_nvrtc_folder", add_nvrtc_folder);

@@ -12,10 +12,6 @@
 namespace fulmen::python {
 namespace {
 
-std::string_view bytes_of(const fulmen_problem& problem) {
-  return {reinterpret_cast<const char*>(&problem), sizeof problem};
-}
-
 SharedPlan create_plan(const fulmen_problem& problem) {
   fulmen_plan* plan = nullptr;
   check(fulmen_plan_create(&problem, &plan));
@@ -24,15 +20,15 @@ SharedPlan create_plan(const fulmen_problem& problem) {
 
 class PlanCache {
  public:
-  SharedPlan get(const fulmen_problem& problem) {
-    if (const auto found = index_.find(bytes_of(problem)); found != index_.end()) {
+  SharedPlan get(const Description& description) {
+    if (const auto found = index_.find(description.bytes()); found != index_.end()) {
       entries_.splice(entries_.begin(), entries_, found->second);
       return found->second->plan;
     }
-    entries_.push_front({problem, create_plan(problem)});
-    index_.emplace(bytes_of(entries_.front().problem), entries_.begin());
+    entries_.push_front({std::string(description.bytes()), create_plan(description.problem())});
+    index_.emplace(entries_.front().problem, entries_.begin());
     if (entries_.size() > kCapacity) {
-      index_.erase(bytes_of(entries_.back().problem));
+      index_.erase(entries_.back().problem);
       entries_.pop_back();
     }
     return entries_.front().plan;
@@ -40,7 +36,7 @@ class PlanCache {
 
  private:
   struct Entry {
-    fulmen_problem problem;
+    std::string problem;
     SharedPlan plan;
   };
   // A decoding loop brings a new problem with every step, so the cache needs a bound.
@@ -52,12 +48,13 @@ class PlanCache {
 
 }  // namespace
 
-SharedPlan plan_for(const fulmen_problem& problem) {
+SharedPlan plan_for(const Description& description) {
   // A plan depends on this variable too, so each of its values has a cache.
-  const char* family = problem.device == FULMEN_CUDA ? std::getenv("FULMEN_GPU_KERNELS") : nullptr;
+  const char* family =
+      description.device().type == FULMEN_CUDA ? std::getenv("FULMEN_GPU_KERNELS") : nullptr;
   // Never destroyed: daemon threads may still call while the process exits.
   static auto* const caches = new std::map<std::string, PlanCache>;
-  return (*caches)[family == nullptr ? "" : family].get(problem);
+  return (*caches)[family == nullptr ? "" : family].get(description);
 }
 
 }  // namespace fulmen::python

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "description.hpp"
 #include "fulmen/fulmen.h"
 
 namespace fulmen::python {
@@ -11,6 +12,6 @@ namespace fulmen::python {
 using SharedPlan = std::shared_ptr<const fulmen_plan>;
 
 // Call it with the GIL held, which is the cache's lock.
-SharedPlan plan_for(const fulmen_problem& problem);
+SharedPlan plan_for(const Description& description);
 
 }  // namespace fulmen::python

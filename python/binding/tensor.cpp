@@ -66,7 +66,10 @@ int32_t element_type(nb::dlpack::dtype dtype, const char* name) {
   if (is(TypeCode::Float, 16)) return FULMEN_FLOAT16;
   if (is(TypeCode::Float, 32)) return FULMEN_FLOAT32;
   if (is(TypeCode::Int, 32)) return FULMEN_INT32;
-  nb::raise_type_error("attention: %s is %s; it must be float16, bfloat16 or float32.", name,
+  if (is(TypeCode::Int, 64)) return FULMEN_INT64;
+  if (is(TypeCode::Bool, 8)) return FULMEN_BOOL;
+  if (is(TypeCode::UInt, 8)) return kBytes;
+  nb::raise_type_error("attention: %s is %s, which no kernel takes.", name,
                        type_name(dtype).c_str());
 }
 

@@ -19,6 +19,9 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
+// The dtype of a uint8 tensor, until the problem says whether it holds 8-bit floats or bits.
+constexpr int32_t kBytes = -1;
+
 struct Tensor {
   void* data;
   Device device;

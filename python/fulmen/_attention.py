@@ -1,19 +1,44 @@
 """fulmen.attention."""
 
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, overload
 
 import numpy as np
 
-from fulmen import _request
-from fulmen._framework import framework_of
+from fulmen import _results
+from fulmen._dropout import Dropout
+from fulmen._request import translate
 from fulmen._sequences import Sequences
-from fulmen._types import Array
+from fulmen._terms import Alibi, Bias, RelativeBias
+from fulmen._types import Array, Wanted
 from fulmen.masks import Mask
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
 _Array = TypeVar("_Array", "torch.Tensor", np.ndarray[Any, Any])
+_AnyArray: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
+_Bias: TypeAlias = "_AnyArray | Bias | RelativeBias"
+MaskLike: TypeAlias = "Mask | _AnyArray"
+BiasLike: TypeAlias = "_Bias | Sequence[_Bias]"
+AlibiLike: TypeAlias = "_AnyArray | Alibi"
+
+_ONLY_OUT = Wanted()
+_OUT_AND_LSE = Wanted(lse=True)
+
+
+class _Options(TypedDict, total=False):
+    mask: "MaskLike | None"
+    sequences: Sequences | None
+    scale: float | None
+    bias: "BiasLike | None"
+    softcap: float | None
+    alibi: "AlibiLike | None"
+    sinks: Array | None
+    dropout: float | Dropout | None
+    deterministic: bool
+    out_dtype: Any
 
 
 @overload
@@ -22,105 +47,85 @@ def attention(
     k: _Array,
     v: _Array,
     *,
-    mask: Mask | None = None,
-    sequences: Sequences | None = None,
-    scale: float | None = None,
-    bias: None = None,
-    softcap: float | None = None,
-    alibi: None = None,
-    sinks: None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
     return_lse: Literal[False] = False,
+    **options: "Unpack[_Options]",
 ) -> _Array: ...
 @overload
 def attention(
-    q: _Array,
-    k: _Array,
-    v: _Array,
-    *,
-    mask: Mask | None = None,
-    sequences: Sequences | None = None,
-    scale: float | None = None,
-    bias: None = None,
-    softcap: float | None = None,
-    alibi: None = None,
-    sinks: None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
-    return_lse: Literal[True],
+    q: _Array, k: _Array, v: _Array, *, return_lse: Literal[True], **options: "Unpack[_Options]"
 ) -> tuple[_Array, _Array]: ...
 @overload
 def attention(
-    q: _Array,
-    k: _Array,
-    v: _Array,
+    q: Any,
+    k: Any,
+    v: Any,
     *,
-    mask: Mask | None = None,
-    sequences: Sequences | None = None,
-    scale: float | None = None,
-    bias: None = None,
-    softcap: float | None = None,
-    alibi: None = None,
-    sinks: None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
-    return_lse: bool,
-) -> _Array | tuple[_Array, _Array]: ...
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    mask: Mask | None = None,
-    sequences: Sequences | None = None,
-    scale: float | None = None,
-    bias: None = None,
-    softcap: float | None = None,
-    alibi: None = None,
-    sinks: None = None,
-    dropout: float = 0.0,
-    deterministic: bool = False,
     return_lse: bool = False,
-) -> Array | tuple[Array, Array]:
+    extras: str | Sequence[str] = (),
+    **options: "Unpack[_Options]",
+) -> Any: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask: "MaskLike | None" = None,
+    sequences: Sequences | None = None,
+    scale: float | None = None,
+    bias: "BiasLike | None" = None,
+    softcap: float | None = None,
+    alibi: "AlibiLike | None" = None,
+    sinks: Array | None = None,
+    dropout: float | Dropout | None = 0.0,
+    deterministic: bool = False,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    extras: str | Sequence[str] = (),
+) -> Any:
     """Compute softmax(scale * q k^T) v over the keys that each query sees.
 
-    Inputs may have any strides. A query that sees no key gets output 0, LSE -inf and zero
-    gradients.
+    The scaled scores get the softcap first, then ALiBi and the biases. Inputs may have any strides.
+    A query that sees no key gets output 0, LSE -inf and zero gradients.
 
     Args:
-        q: (batch, queries, heads, dim): float16, bfloat16 or float32.
-        k: (batch, keys, kv_heads, dim). `heads` must be a multiple of `kv_heads`.
+        q: (batch, queries, heads, dim): float16, bfloat16, float32 or 8-bit (see `Quantized`).
+        k: (batch, keys, kv_heads, dim). `heads` must be a multiple of `kv_heads`. q and k may both
+            be pairs of column parts, which act as if joined along the last axis.
         v: (batch, keys, kv_heads, v_dim).
-        mask: From `fulmen.masks`.
+        mask: From `fulmen.masks`, or booleans that broadcast to (batch, heads, queries, keys).
         sequences: Makes the token axis hold packed sequences. The batch axis is then 1 or left out,
             in the results too.
         scale: Of any sign. The default is 1 / sqrt(dim).
-        bias, softcap, alibi, sinks, dropout: Not supported: anything but their neutral values
-            raises NotImplementedError.
+        bias: An array that broadcasts to (batch, heads, queries, keys), a `Bias`, a `RelativeBias`,
+            or a tuple of at most two of the former and one of the latter.
+        softcap: Turns a score s into softcap * tanh(s / softcap). 0 is the same as None.
+        alibi: Slopes of shape (heads,) or (batch, heads), or an `Alibi`.
+        sinks: (heads,). One more score in each row, which has no value.
+        dropout: The probability of dropping a weight, or a `Dropout`.
         deterministic: Make the gradients on a GPU repeat bit for bit, as all other results do.
+        out_dtype: q's type or float32. With 8-bit inputs, any of the three.
         return_lse: Also return the log of each row's sum of exponentials. It is differentiable.
+        extras: The names of more results. "lse", "row_max" and "row_sum" are float32
+            (batch, heads, queries). "max_logit" is float32 (heads,). "weights", the softmax before
+            dropout, is (batch, heads, queries, keys), and its "column_sums" are float32
+            (batch, heads, keys). "dropout_seed" is the array that was drawn or given, or None.
 
     Returns:
-        The output, contiguous, as (batch, queries, heads, v_dim), of the same kind and type as q;
-        with `return_lse`, also the LSE as float32 (batch, heads, queries).
+        The output, contiguous, as (batch, queries, heads, v_dim), of the same kind and type as q.
+        With `return_lse` or `extras`, a tuple of it, then the LSE, then the extras in their order.
     """
-    if bias is not None or alibi is not None or sinks is not None or softcap or dropout:
-        _request.refuse_unsupported(bias, softcap, alibi, sinks, dropout)
-    if scale is not None and type(scale) is not float:
-        scale = _request.to_scale(scale)
-    framework = framework_of(q)
-    q, k, v = framework.operands(q, k, v)
-    batched = q.ndim == k.ndim == v.ndim == 4
-    if not batched:
-        q, k, v = _request.add_batch_axis(q, k, v, sequences)
-    indices, band = _request.visibility(framework, q, k, mask, sequences)
-    status = None if sequences is None else sequences._status
+    framework, fields, batched = translate(
+        "forward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
+        deterministic,
+    )  # fmt: skip
+    if batched and out_dtype is None and extras == () and "format" not in fields:
+        if return_lse:
+            return framework.attention(fields, _OUT_AND_LSE)[:2]
+        return framework.attention(fields, _ONLY_OUT)[0]
 
-    out, lse = framework.attention(
-        q, k, v, indices, band, scale, bool(deterministic), status, bool(return_lse)
-    )
-
-    if lse is None:
-        return out if batched else out.squeeze(0)
-    return (out, lse) if batched else (out.squeeze(0), lse.squeeze(0))
+    names = _results.names_of("attention", extras, _results.EXTRAS)
+    names = ("lse", *names) if return_lse else names
+    wanted = _results.wanted_for(framework, fields, sequences, out_dtype, names)
+    results = framework.attention(fields, wanted)
+    arranged = _results.arranged(framework, fields, sequences, batched, names, results)
+    return arranged if names else arranged[0]

@@ -1,13 +1,13 @@
 """What the rest of the package needs from an array library, and which one an array belongs to."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from fulmen import _numpy
-from fulmen._types import Array, Band, Built, Indices
+from fulmen._types import Array, Built, Fields, Results, Wanted
 
 
 class Framework(Protocol):
@@ -17,34 +17,50 @@ class Framework(Protocol):
     def xp(self) -> Any:
         """The library itself, for the functions that NumPy and PyTorch spell alike."""
 
-    def operands(self, q: Array, k: Array, v: Array) -> tuple[Array, ...]:
-        """Check the types of q, k and v, and return them as the kernels will see them."""
+    @property
+    def widened_dtype(self) -> Any:
+        """The default type of the results of 8-bit inputs."""
 
-    def attention(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        indices: Indices,
-        band: Band,
-        scale: float | None,
-        deterministic: bool,
-        status: Array | None,
-        return_lse: bool,
-    ) -> tuple[Array, Array | None]: ...
+    def plain_operands(self, q: Any, k: Any, v: Any) -> Fields | None:
+        """Return the fields q, k and v if these are plain arrays of one floating-point type."""
+
+    def check(self, name: str, value: Any, q: Array) -> None:
+        """Raise unless the kernels can read `value` beside q."""
+
+    def type_name(self, dtype: Any) -> str:
+        """Such as "bfloat16" and "float8_e4m3fn"."""
+
+    def autocast(self, array: Array) -> Array: ...
+
+    def cast(self, array: Array, dtype: Any) -> Array: ...
+
+    def contiguous(self, array: Array) -> Array: ...
+
+    def constant(self, array: Array) -> Array:
+        """Return its values without their gradient."""
+
+    def full(self, shape: tuple[int, ...], value: float, like: Array, dtype: Any) -> Array: ...
+
+    def draw_seed(self, like: Array) -> Array:
+        """Return two int64 from the library's global generator for the device of `like`."""
+
+    def needs_gradient(self, *arrays: Any) -> bool:
+        """Whether one of them is an array whose gradient is being recorded."""
+
+    def attention(self, fields: Fields, wanted: Wanted) -> Results: ...
+
+    def attention_backward(self, fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:
+        """Return the gradients of the parts and of `terms`, by their fields' names.
+
+        If `dtype` is None, each has the type of the tensor whose gradient it is.
+        """
+
+    def build_tile_map(self, masks: Fields, q: Array, k: Array, v: Array) -> Array: ...
 
     def describe(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        indices: Indices,
-        band: Band,
-        scale: float | None,
-        deterministic: bool,
-        return_lse: bool,
+        self, fields: Fields, wanted: Wanted
     ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """Return the facts of the forward pass, and of the backward pass if there can be one."""
+        """Return the facts of the forward pass, and of the backward pass if autograd has one."""
 
     def is_traced(self, like: Array) -> bool:
         """Whether operations are being recorded, so that values can be neither read nor kept."""
@@ -84,7 +100,7 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def framework_of(array: object) -> Framework:
+def framework_of(array: object, name: str = "attention: q") -> Framework:
     if is_tensor(array):
         # Of the ways to import late, this is the quickest that torch.compile can follow.
         import fulmen._torch
@@ -94,5 +110,5 @@ def framework_of(array: object) -> Framework:
         return _numpy
     kind = type(array)
     if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
-        raise NotImplementedError("attention: JAX arrays are not supported; pass np.asarray(q).")
-    raise TypeError(f"attention: q must be a torch.Tensor or a numpy.ndarray, not {kind.__name__}.")
+        raise NotImplementedError(f"{name} is a JAX array, which is not supported; use np.asarray.")
+    raise TypeError(f"{name} must be a torch.Tensor or a numpy.ndarray, not {kind.__name__}.")

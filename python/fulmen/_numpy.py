@@ -1,88 +1,128 @@
-"""The `Framework` for NumPy arrays: the forward pass, on the CPU."""
+"""The `Framework` for NumPy arrays, on the CPU and without autograd."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fulmen import _core
-from fulmen._types import INT32_MAX, Array, Band, Built, Indices
+from fulmen._types import FLOATS, INT32_MAX, PARTS, Array, Built, Fields, Results, Wanted
 
 xp = np
+widened_dtype = np.float32
 
+_FLOAT32 = np.dtype(np.float32)
 _DEFAULT_THREADS = 0
 _MOST_REMEMBERED = 8
 
 
-def operands(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
-    for name, array in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
-            raise TypeError(
-                f"attention: {name} is a {type(array).__name__}; q, k and v must be all plain "
-                "NumPy arrays or all tensors."
-            )
-        if array.dtype not in (np.float32, np.float16) and array.dtype.name != "bfloat16":
-            raise TypeError(
-                f"attention: {name} is {array.dtype}; it must be float16, bfloat16 or float32."
-            )
-        if not array.flags.aligned:
-            raise ValueError(
-                f"attention: the elements of {name} are not aligned to their size; pass a copy."
-            )
-    if not q.dtype == k.dtype == v.dtype:
+def plain_operands(q: Any, k: Any, v: Any) -> Fields | None:
+    for array in q, k, v:
+        if type(array) is not np.ndarray or array.dtype != q.dtype or not array.flags.aligned:
+            return None
+    return {"q": q, "k": k, "v": v} if type_name(q.dtype) in FLOATS else None
+
+
+def check(name: str, value: Any, q: Array) -> None:
+    if not isinstance(value, np.ndarray) or hasattr(value, "mask"):
         raise TypeError(
-            f"attention: q, k and v must have one type, but are {q.dtype}, {k.dtype} and {v.dtype}."
+            f"{name} is a {type(value).__name__}; the arrays of a call must be all plain NumPy "
+            "arrays or all tensors."
         )
-    return q, k, v
+    if not value.flags.aligned:
+        raise ValueError(f"{name} is not aligned to the size of its elements; pass a copy.")
 
 
-def _exportable(*arrays: Array | None) -> tuple[Array | None, ...]:
+def type_name(dtype: Any) -> str:
+    if dtype is _FLOAT32:
+        return "float32"
+    try:
+        return str(np.dtype(dtype))
+    except TypeError:
+        return repr(dtype)
+
+
+def autocast(array: Array) -> Array:
+    return array
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    return array.astype(dtype, copy=False)
+
+
+def contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array)
+
+
+def constant(array: Array) -> Array:
+    return array
+
+
+def full(shape: tuple[int, ...], value: float, like: Array, dtype: Any) -> Array:
+    return np.full(shape, value, dtype)
+
+
+def draw_seed(like: Array) -> Array:
+    return np.random.randint(0, 2**62, 2, np.int64)  # noqa: NPY002
+
+
+def needs_gradient(*arrays: Any) -> bool:
+    return False
+
+
+def _exportable(fields: Fields) -> Fields:
     """NumPy cannot export bfloat16, so the extension module takes its bits as uint16."""
-    return tuple(
-        array if array is None or array.dtype in (np.float32, np.float16) else array.view(np.uint16)
-        for array in arrays
-    )
+    return {
+        name: x.view(np.uint16) if isinstance(x, np.ndarray) and x.dtype.kind == "V" else x
+        for name, x in fields.items()
+    }
 
 
-def _outputs(q: Array, v: Array, return_lse: bool) -> tuple[Array, Array | None]:
+def _new_results(fields: Fields, wanted: Wanted) -> Fields:
+    q = fields["q"]
     batch, queries, heads, _ = q.shape
-    out = np.empty((batch, queries, heads, v.shape[3]), q.dtype)
-    return out, np.empty((batch, heads, queries), np.float32) if return_lse else None
+    out_dtype = q.dtype if wanted.out_dtype is None else wanted.out_dtype
+
+    def rows(is_wanted: bool) -> Array | None:
+        return np.empty((batch, heads, queries), np.float32) if is_wanted else None
+
+    shape = wanted.weights_shape
+    return {
+        "out": np.empty((batch, queries, heads, fields["v"].shape[3]), out_dtype),
+        "lse": rows(wanted.lse),
+        "row_max": rows(wanted.statistics),
+        "row_sum": rows(wanted.statistics),
+        "weights": np.empty(shape, wanted.weights_dtype) if shape else None,
+    }
 
 
-def _workspace(q: Array, words: int) -> Array:
-    return np.empty(words, np.float32)
+def _words(like: Array, count: int) -> Array:
+    return np.empty(count, np.int32)
 
 
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    indices: Indices,
-    band: Band,
-    scale: float | None,
-    deterministic: bool,
-    status: Array | None,
-    return_lse: bool,
-) -> tuple[Array, Array | None]:
-    out, lse = _outputs(q, v, return_lse)
-    arrays = _exportable(q, k, v, out, lse, None, None)
-    _core.run(arrays, indices, band, scale, deterministic, _DEFAULT_THREADS, status, _workspace)
-    return out, lse
+def attention(fields: Fields, wanted: Wanted) -> Results:
+    results = _new_results(fields, wanted)
+    _core.run(_exportable(fields | results), False, _DEFAULT_THREADS, _words)
+    return tuple(results.values())
 
 
-def describe(
-    q: Array,
-    k: Array,
-    v: Array,
-    indices: Indices,
-    band: Band,
-    scale: float | None,
-    deterministic: bool,
-    return_lse: bool,
-) -> tuple[dict[str, Any], None]:
-    arrays = _exportable(q, k, v, *_outputs(q, v, return_lse), None, None)
-    return _core.describe(arrays, indices, band, scale, deterministic, _DEFAULT_THREADS), None
+def attention_backward(fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:
+    gradients = {
+        f"d{name}": np.empty(x.shape, x.dtype if dtype is None or name == "sinks" else dtype)
+        for name in (*PARTS, *terms)
+        if (x := fields.get(name)) is not None
+    }
+    _core.run(_exportable(fields | gradients), True, _DEFAULT_THREADS, _words)
+    return gradients
+
+
+def build_tile_map(masks: Fields, q: Array, k: Array, v: Array) -> Array:
+    return _core.build_tile_map(masks, q.shape, k.shape, v.shape, _DEFAULT_THREADS, _words)
+
+
+def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], None]:
+    arrays = _exportable(fields | _new_results(fields, wanted))
+    return _core.describe(arrays, False, _DEFAULT_THREADS), None
 
 
 def is_traced(like: Array) -> bool:

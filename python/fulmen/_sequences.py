@@ -4,7 +4,8 @@ import numpy as np
 
 from fulmen._framework import Framework, is_compiling, is_tensor
 from fulmen._integers import Integers, IntegersLike, check_integer_tensor
-from fulmen._types import Array, Indices
+from fulmen._numbers import to_integer
+from fulmen._types import Array
 
 
 class Sequences:
@@ -23,6 +24,8 @@ class Sequences:
             to `q_lengths`.
         q_lengths: The tokens of q that each sequence uses.
         k_lengths: The tokens of k and v that each sequence uses.
+        max_q_length, max_k_length: No sequence is longer. They size the attention weights, which
+            need them if offsets or lengths are tensors.
         status: A tensor of one int32 on q's device. Bad offsets and lengths raise ValueError where
             the host can read them. On a GPU they are clamped into the tensors instead, and
             `BAD_QUERIES` or `BAD_KEYS` is ORed into this word.
@@ -31,7 +34,16 @@ class Sequences:
     BAD_QUERIES = 1
     BAD_KEYS = 2
 
-    __slots__ = ("_k_lengths", "_k_offsets", "_q_lengths", "_q_offsets", "_reach", "_status")
+    __slots__ = (
+        "_is_fixed",
+        "_k_lengths",
+        "_k_offsets",
+        "_longest",
+        "_q_lengths",
+        "_q_offsets",
+        "_reach",
+        "_status",
+    )
 
     def __init__(
         self,
@@ -40,6 +52,8 @@ class Sequences:
         *,
         q_lengths: IntegersLike | None = None,
         k_lengths: IntegersLike | None = None,
+        max_q_length: int | None = None,
+        max_k_length: int | None = None,
         status: Array | None = None,
     ) -> None:
         self._q_offsets = _hold("q_offsets", q_offsets)
@@ -59,15 +73,19 @@ class Sequences:
         _check_count("k_lengths", self._k_lengths, count, count)
         if status is not None:
             _check_status(status)
-        self._reach = (
-            _check_values("q", self._q_offsets, self._q_lengths),
-            _check_values("k", self._k_offsets, self._k_lengths),
-        )
+        if max_k_length is None and k_offsets is None and k_lengths is None:
+            max_k_length = max_q_length
+        q_reach, q_longest = _check_values("q", self._q_offsets, self._q_lengths)
+        k_reach, k_longest = _check_values("k", self._k_offsets, self._k_lengths)
+        self._reach = q_reach, k_reach
+        self._longest = _bound("q", max_q_length, q_longest), _bound("k", max_k_length, k_longest)
+        held = self._q_offsets, self._k_offsets, self._q_lengths, self._k_lengths
+        self._is_fixed = not any(is_tensor(values) for values in held)
 
     def __repr__(self) -> str:
         return f"<Sequences: {self._q_offsets.shape[0] - 1} packed>"
 
-    def _resolve(self, framework: Framework, q: Array, k: Array) -> Indices:
+    def _resolve(self, framework: Framework, q: Array, k: Array) -> tuple[Array | None, ...]:
         """Return q_offsets, k_offsets, q_lengths and k_lengths as int32 beside q."""
         if not is_compiling():
             for name, reach, array in zip("qk", self._reach, (q, k), strict=True):
@@ -120,11 +138,27 @@ def _check_status(status: Array) -> None:
         )
 
 
-def _check_values(side: str, held_offsets: Array, held_lengths: Array | None) -> int:
-    """Check what came from lists and arrays. Return the last offset, or 0 if it is not known."""
+def _bound(side: str, given: int | None, longest: int | None) -> int | None:
+    if given is None:
+        return longest
+    given = to_integer(f"Sequences: max_{side}_length", given)
+    if given < (longest or 0):
+        raise ValueError(
+            f"Sequences: max_{side}_length is {given}, but must be at least {longest or 0}."
+        )
+    return given
+
+
+def _check_values(
+    side: str, held_offsets: Array, held_lengths: Array | None
+) -> tuple[int, int | None]:
+    """Check what came from lists and arrays.
+
+    Return the last offset and the greatest length, or 0 and None where they are not known.
+    """
     offsets = held_offsets.on_host() if isinstance(held_offsets, Integers) else None
     if offsets is None:
-        return 0
+        return 0, None
     steps = np.diff(offsets.astype(np.int64), prepend=0)
     if (steps < 0).any():
         n = int(np.argmax(steps < 0))
@@ -139,4 +173,5 @@ def _check_values(side: str, held_offsets: Array, held_lengths: Array | None) ->
             f"Sequences: {side}_lengths[{n}] is {lengths[n]}, but {side}_offsets leave room for "
             f"0 to {steps[n + 1]} tokens."
         )
-    return int(offsets[-1])
+    used = steps[1:] if held_lengths is None else lengths
+    return int(offsets[-1]), None if used is None else int(used.max(initial=0))

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 Array: TypeAlias = Any
 """A torch.Tensor or a numpy.ndarray."""
 
-Indices: TypeAlias = tuple[Array | None, ...]
-"""q_offsets, k_offsets, q_lengths, k_lengths and key_ranges."""
+Fields: TypeAlias = dict[str, Any]
+"""Tensors and numbers, by the names that _core.pyi gives. None is the same as absent."""
+
+Results: TypeAlias = tuple[Array, Array | None, Array | None, Array | None, Array | None]
+"""out, lse, row_max, row_sum and weights."""
 
 Band: TypeAlias = Sequence[int]
 """The left bound's anchor and distance, then the right bound's."""
@@ -16,6 +19,26 @@ Built = TypeVar("Built")
 
 UNBOUNDED, BOTTOM_RIGHT, TOP_LEFT = range(3)  # The values of fulmen_anchor.
 INT32_MAX = 2**31 - 1
+
+FLOATS = ("float16", "bfloat16", "float32")
+SEQUENCES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
+MASKS = ("key_ranges", "hidden_queries", "mask", "blocks", "block_bits")
+PARTS = ("q", "k", "v", "q_tail", "k_tail")
+TERMS = ("bias", "bias2", "relative_bias", "sinks")
+"""With PARTS, the fields that have gradients. That of `name` is the field `"d" + name`."""
+
+
+class Wanted(NamedTuple):
+    """What the forward pass returns."""
+
+    lse: bool = False
+    statistics: bool = False
+    """row_max and row_sum."""
+    out_dtype: Any = None
+    """None stands for q's."""
+    weights_shape: Sequence[int] = ()
+    """Empty for no weights."""
+    weights_dtype: Any = None
 
 
 class Visibility(NamedTuple):

@@ -27,18 +27,13 @@ def by_message(value):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"bias": X}, NotImplementedError, "bias"),
-        ({"softcap": 30.0}, NotImplementedError, "softcap.*30"),
-        ({"alibi": X}, NotImplementedError, "alibi"),
-        ({"sinks": X}, NotImplementedError, "sinks"),
-        ({"dropout": 0.1}, NotImplementedError, "dropout.*0.1"),
         ({"mask": X > 0}, ValueError, "does not fit"),
         (every(JaxArray()), NotImplementedError, "JAX"),
         (every(torch.zeros(1, 2, 1, 1025)), NotImplementedError, "head dim 1025"),
         (every(NESTED), NotImplementedError, "nested tensors"),
         ({"v": X.to_sparse()}, TypeError, "strided.*sparse_coo"),
-        ({"k": X.to("meta")}, ValueError, "cpu, meta and cpu"),
-        ({"q": X.to("meta")}, ValueError, "meta, cpu and cpu"),
+        ({"k": X.to("meta")}, ValueError, "k is on meta.*cpu"),
+        ({"q": X.to("meta")}, ValueError, "k is on cpu.*meta"),
         ({"mask": "causal"}, TypeError, "mask.*str"),
         ({"mask": masks.causal}, TypeError, "mask.*function"),
         ({"sequences": [0, 6]}, TypeError, "sequences.*list"),
@@ -49,7 +44,7 @@ def by_message(value):
         ({"q": [1.0]}, TypeError, "q must be.*list"),
         ({"k": ARRAY}, TypeError, "k is a ndarray"),
         ({"q": ARRAY}, TypeError, "k is a Tensor"),
-        ({"v": X.half()}, TypeError, "float32, torch.float32 and torch.float16"),
+        ({"v": X.half()}, TypeError, "k is float32, v is float16"),
         (every(X.double()), TypeError, "float64"),
         (every(ARRAY.astype(np.float64)), TypeError, "q is float64"),
         (every(ARRAY.astype(np.uint16)), TypeError, "q is uint16"),
@@ -85,7 +80,7 @@ def test_explain_needs_a_real_device():
         fulmen.explain(**every(X.to("meta")))
 
 
-def test_neutral_values_of_unsupported_options_are_accepted():
+def test_neutral_values_of_options_are_accepted():
     neutral = {"bias": None, "softcap": 0.0, "alibi": None, "sinks": None, "dropout": 0}
 
     assert torch.equal(fulmen.attention(X, X, X + 1, scale=np.float32(2), **neutral), X + 1)

@@ -234,17 +234,18 @@ def test_the_operators_pass_opcheck(device, layout):
     )
     v, dout = v[..., :32], dout[..., :32]
     offsets = int32([0, 5, 12], device) if layout == "sliced" else None
-    visibility = (offsets, offsets, None, None, None, [0, 0, 1, 0], None, False)
-    out, _, row_max, row_sum, _ = fulmen.ops.attention(q, k, v, *visibility, False, True, False)
+    problem = ([0, 0, 1, 0], None, [], [], offsets, offsets)
+    out, _, row_max, row_sum, *_ = fulmen.ops.attention(
+        q, k, v, False, True, None, [], None, False, False, *problem
+    )
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    wanted = (layout != "compact", False, None, [], None, True, True)
+    saved = (q, k, v, out, dout, None, None, row_max, row_sum)
 
     reports = [
+        torch.library.opcheck(fulmen.ops.attention, (*leaves, *wanted, *problem)),
         torch.library.opcheck(
-            fulmen.ops.attention, (*leaves, *visibility, layout != "compact", True, True)
-        ),
-        torch.library.opcheck(
-            torch.ops.fulmen.attention_backward,
-            (dout, None, q, k, v, out, row_max, row_sum, *visibility),
+            torch.ops.fulmen.attention_backward, (*saved, None, [False] * 4, False, *problem)
         ),
     ]
 

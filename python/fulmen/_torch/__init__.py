@@ -12,23 +12,46 @@ from fulmen._torch.arrays import (
     to_host,
     to_int32,
 )
-from fulmen._torch.dispatch import attention, operands
-from fulmen._torch.launch import describe
+from fulmen._torch.dispatch import attention, attention_backward, build_tile_map
+from fulmen._torch.launch import describe, needs_gradient
+from fulmen._torch.tensors import (
+    autocast,
+    cast,
+    check,
+    constant,
+    contiguous,
+    draw_seed,
+    full,
+    plain_operands,
+    type_name,
+)
 from fulmen._torch.tracing import is_traced
 
 __all__ = [
     "arange",
     "attention",
+    "attention_backward",
+    "autocast",
+    "build_tile_map",
+    "cast",
+    "check",
+    "constant",
+    "contiguous",
     "count_at_most",
     "describe",
+    "draw_seed",
+    "full",
     "is_traced",
     "may_wait",
-    "operands",
+    "needs_gradient",
     "place",
+    "plain_operands",
     "remember",
     "take",
     "to_host",
     "to_int32",
+    "type_name",
+    "widened_dtype",
     "xp",
 ]
 
@@ -36,3 +59,4 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"Fulmen needs PyTorch 2.10 or later, but this is {torch.__version__}.")
 
 xp = torch
+widened_dtype = torch.bfloat16

@@ -1,119 +1,100 @@
 """Allocates each pass's results and runs it. Autograd and tracing see nothing of this."""
 
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fulmen import _core
-from fulmen._types import Band, Indices
-
-Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-"""out, lse, row_max and row_sum."""
-
-Gradients = tuple[Tensor, Tensor, Tensor]
+from fulmen._types import PARTS, TERMS, Fields, Results, Wanted
 
 
-def needs_gradient(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+def needs_gradient(*arrays: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in arrays
+    )
 
 
-def new_outputs(q: Tensor, v: Tensor, with_lse: bool, with_statistics: bool) -> Outputs:
+def new_results(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
+    q = fields["q"]
     batch, queries, heads, _ = q.shape
-    out = q.new_empty(batch, queries, heads, v.shape[3])
-    lse = row_max = row_sum = None
+    with_lse, with_statistics, out_dtype, weights_shape, weights_dtype = wanted
+    if out_dtype is None:
+        out = q.new_empty(batch, queries, heads, fields["v"].shape[3])
+    else:
+        out = q.new_empty(batch, queries, heads, fields["v"].shape[3], dtype=out_dtype)
+    lse = row_max = row_sum = weights = None
     if with_lse:
         lse = q.new_empty(batch, heads, queries, dtype=torch.float32)
-    if with_statistics:
+    if with_statistics or for_backward:
         row_max = q.new_empty(batch, heads, queries, dtype=torch.float32)
         row_sum = torch.empty_like(row_max)
-    return out, lse, row_max, row_sum
+    if weights_shape:
+        weights = q.new_empty(weights_shape, dtype=weights_dtype)
+    return out, lse, row_max, row_sum, weights
 
 
-def new_gradients(q: Tensor, k: Tensor, v: Tensor) -> Gradients:
-    """Each keeps its input's order of axes, which spares autograd a copy, if dim is the last."""
-    dq, dk, dv = (
-        torch.empty_like(x) if x.stride(3) == 1 else x.new_empty(x.shape) for x in (q, k, v)
-    )
-    return dq, dk, dv
-
-
-def _workspace(q: Tensor, words: int) -> Tensor:
-    return q.new_empty(words, dtype=torch.float32)
-
-
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Indices,
-    band: Band,
-    scale: float | None,
-    deterministic: bool,
-    status: Tensor | None,
-    with_lse: bool,
-    with_statistics: bool,
-) -> Outputs:
-    outputs = new_outputs(q, v, with_lse, with_statistics)
-    threads = torch.get_num_threads()
-    _core.run((q, k, v, *outputs), indices, band, scale, deterministic, threads, status, _workspace)
-    return outputs
-
-
-def backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    row_max: Tensor,
-    row_sum: Tensor,
-    indices: Indices,
-    band: Band,
-    scale: float | None,
-    deterministic: bool,
-) -> Gradients:
-    gradients = new_gradients(q, k, v)
-    operands = (q, k, v, out, None, row_max, row_sum, dout, dlse, *gradients)
-    threads = torch.get_num_threads()
-    in_order = deterministic or torch.are_deterministic_algorithms_enabled()
-    try:
-        _core.run(operands, indices, band, scale, in_order, threads, None, _workspace)
-    except NotImplementedError as refusal:
-        if not in_order or _is_strict(deterministic):
-            raise
-        _core.run(operands, indices, band, scale, False, threads, None, _workspace)
-        warnings.warn(f"{refusal} It ran anyway, since warn_only is set.", stacklevel=2)
+def new_gradients(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) -> Fields:
+    """If `dtype` is None, each has its tensor's type or, for 8-bit tensors, that of out."""
+    gradients = {}
+    of_parts = fields["out"].dtype if dtype is None and fields.get("format") else dtype
+    for name in PARTS:
+        x = fields.get(name)
+        if x is None:
+            continue
+        # Keeping its input's order of axes spares autograd a copy.
+        if x.stride(3) == 1:
+            gradients["d" + name] = torch.empty_like(x, dtype=of_parts)
+        else:
+            gradients["d" + name] = x.new_empty(x.shape, dtype=of_parts)
+    for name in terms:
+        x = fields[name]
+        gradients["d" + name] = x.new_empty(x.shape, dtype=None if name == "sinks" else dtype)
     return gradients
 
 
-def _is_strict(deterministic: bool) -> bool:
-    """Whether gradients that may not repeat are an error."""
-    return deterministic or (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
+def new_words(like: Tensor, count: int) -> Tensor:
+    return like.new_empty(count, dtype=torch.int32)
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    indices: Indices,
-    band: Band,
-    scale: float | None,
-    deterministic: bool,
-    return_lse: bool,
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _with_results(fields: Fields, results: Results) -> Fields:
+    call = fields.copy()
+    call["out"], call["lse"], call["row_max"], call["row_sum"], call["weights"] = results
+    return call
+
+
+def forward(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
+    results = new_results(fields, wanted, for_backward)
+    _core.run(_with_results(fields, results), False, torch.get_num_threads(), new_words)
+    return results
+
+
+def _with_gradients(fields: Fields, gradients: Fields) -> Fields:
+    call = fields | gradients
+    if torch.are_deterministic_algorithms_enabled():
+        call["deterministic"] = 1
+    return call
+
+
+def backward(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) -> Fields:
+    gradients = new_gradients(fields, dtype, terms)
+    _core.run(_with_gradients(fields, gradients), True, torch.get_num_threads(), new_words)
+    return gradients
+
+
+def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], dict[str, Any]]:
+    q = fields["q"]
     if q.is_meta:
         raise ValueError("explain: q is a meta tensor, but the answer depends on a real device.")
-    out, lse, row_max, row_sum = new_outputs(q, v, return_lse, True)
-    statistics = (row_max, row_sum) if needs_gradient(q, k, v) else (None, None)
-    options = (indices, band, scale, _is_strict(deterministic), torch.get_num_threads())
-    gradients = new_gradients(q, k, v)
-    return (
-        _core.describe((q, k, v, out, lse, *statistics), *options),
-        _core.describe((q, k, v, out, None, row_max, row_sum, out, lse, *gradients), *options),
-    )
+    threads = torch.get_num_threads()
+    results = new_results(fields, wanted, needs_gradient(*fields.values()))
+    forward = _core.describe(_with_results(fields, results), False, threads)
+
+    out, rows = results[0], q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=torch.float32)
+    dout = out if "format" in fields or out.dtype == q.dtype else q.new_empty(out.shape)
+    saved = {"out": out, "row_max": rows, "row_sum": rows, "dout": dout, "dlse": results[1]}
+    call = fields | saved
+    terms = [name for name in TERMS if needs_gradient(fields.get(name))]
+    call = _with_gradients(call, new_gradients(call, None, terms))
+    return forward, _core.describe(call, True, threads)

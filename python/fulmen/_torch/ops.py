@@ -1,148 +1,151 @@
-"""The two passes as PyTorch operators, for everything that traces or intercepts, and autograd."""
+"""The passes as PyTorch operators, for everything that traces or intercepts.
 
-from typing import Any, NoReturn
+Results that were not asked for are empty. An operator with a gradient may not change its arguments,
+so each pass returns a fresh status word.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 
-from fulmen._torch import launch
-from fulmen._torch.tracing import needs_dispatcher
-from fulmen._types import Band, Indices
+from fulmen import _core
+from fulmen._torch import launch, schema
+from fulmen._types import MASKS, PARTS, TERMS, Fields, Wanted
 
-_PROBLEM = (
-    "Tensor? q_offsets, Tensor? k_offsets, Tensor? q_lengths, Tensor? k_lengths, "
-    "Tensor? key_ranges, SymInt[] band, float? scale, bool deterministic"
-)
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+GRADIENTS = tuple(f"d{name}" for name in (*PARTS, *TERMS))
+GIVEN = ("q", "k", "v", "out", "dout", "dlse", "lse", "row_max", "row_sum")
+"""The tensors with which the backward pass's arguments start."""
 
 library = torch.library.Library("fulmen", "DEF")
-# An operator with a gradient may not change its arguments, so this one returns a fresh status word.
-# Results that were not asked for are empty.
 library.define(
-    f"attention(Tensor q, Tensor k, Tensor v, {_PROBLEM}, "
-    "bool with_lse, bool with_statistics, bool with_status) "
-    "-> (Tensor out, Tensor lse, Tensor row_max, Tensor row_sum, Tensor status)",
+    "attention(Tensor q, Tensor k, Tensor v, bool with_lse, bool with_statistics, "
+    "ScalarType? out_dtype, SymInt[] weights_shape, ScalarType? weights_dtype, "
+    f"bool for_backward, bool with_status, {schema.PROBLEM}) "
+    "-> (Tensor out, Tensor lse, Tensor row_max, Tensor row_sum, Tensor weights, Tensor status)",
+    tags=_TAGS,
+)
+FORWARD_PROBLEM = 10
+"""Where schema.PROBLEM starts among its arguments."""
+library.define(
+    "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor dout, Tensor? dlse, "
+    "Tensor? lse, Tensor? row_max, Tensor? row_sum, ScalarType? dtype, bool[] with_terms, "
+    f"bool with_status, {schema.PROBLEM}) "
+    f"-> ({', '.join(f'Tensor {name}' for name in GRADIENTS)}, Tensor status)",
     tags=_TAGS,
 )
 library.define(
-    "attention_backward(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, "
-    f"Tensor row_max, Tensor row_sum, {_PROBLEM}) -> (Tensor dq, Tensor dk, Tensor dv)",
+    f"tile_map(SymInt[] q_shape, SymInt[] k_shape, SymInt[] v_shape, {schema.PROBLEM}) -> Tensor",
     tags=_TAGS,
+)
+library.define(
+    "refuse_gradient(Tensor gradient, str name) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
 attention = torch.ops.fulmen.attention.default
 attention_backward = torch.ops.fulmen.attention_backward.default
+tile_map = torch.ops.fulmen.tile_map.default
+refuse_gradient = torch.ops.fulmen.refuse_gradient.default
+"""Raises unless the gradient is 0, as it is where PyTorch fills in an unused one. Returns 0."""
 
 
-def _results(q: Tensor, outputs: launch.Outputs, status: Tensor) -> tuple[Tensor, ...]:
-    return (*(q.new_empty(0, dtype=torch.float32) if x is None else x for x in outputs), status)
+def _returned(q: Tensor, results: Sequence[Tensor | None], fields: Fields) -> tuple[Tensor, ...]:
+    status = fields["status"] if "status" in fields else q.new_empty(0, dtype=torch.int32)
+    return (*[q.new_empty(0, dtype=torch.float32) if x is None else x for x in results], status)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    *indices, band, scale, deterministic, with_lse, with_statistics, with_status = options
-    status = q.new_zeros(int(with_status), dtype=torch.int32)
-    word = status if with_status else None
-    outputs = launch.forward(
-        q, k, v, tuple(indices), band, scale, deterministic, word, with_lse, with_statistics
+def _forward_by(run: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    def forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        fields = schema.unpack({"q": q, "k": k, "v": v}, options[7:])
+        if options[6]:
+            fields["status"] = q.new_zeros(1, dtype=torch.int32)
+        return _returned(q, run(fields, Wanted(*options[:5]), options[5]), fields)
+
+    return forward
+
+
+def _backward_by(run: Callable[..., Fields]) -> Callable[..., tuple[Tensor, ...]]:
+    def backward(*arguments: Any) -> tuple[Tensor, ...]:
+        dtype, with_terms, with_status, *problem = arguments[len(GIVEN) :]
+        fields = schema.unpack(dict(zip(GIVEN, arguments, strict=False)), problem)
+        q = fields["q"]
+        if with_status:
+            fields["status"] = q.new_zeros(1, dtype=torch.int32)
+        terms = [name for name, wanted in zip(TERMS, with_terms, strict=True) if wanted]
+        gradients = run(fields, dtype, terms)
+        return _returned(q, [gradients.get(name) for name in GRADIENTS], fields)
+
+    return backward
+
+
+def call_backward(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) -> Fields:
+    """As launch.backward, through the operator."""
+    status = fields.get("status")
+    *results, faults = attention_backward(
+        *[fields.get(name) for name in GIVEN],
+        dtype,
+        [name in terms for name in TERMS],
+        status is not None,
+        *schema.pack(fields),
     )
-    return _results(q, outputs, status)
+    if status is not None:
+        status.bitwise_or_(faults.view(status.shape))
+    present = [f"d{name}" for name in (*PARTS, *terms) if name in fields]
+    return {name: x for name, x in zip(GRADIENTS, results, strict=True) if name in present}
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    *_, with_lse, with_statistics, with_status = options
-    status = q.new_empty(int(with_status), dtype=torch.int32)
-    return _results(q, launch.new_outputs(q, v, with_lse, with_statistics), status)
+def _most_map_words(q_shape: Sequence[int], k_shape: Sequence[int], masks: Fields) -> int:
+    """At least the size of any back end's map, as arithmetic that symbolic sizes can follow."""
+    forms = [masks[name].shape for name in MASKS if name in masks and name != "block_bits"]
+    packed = masks["q_offsets"].shape[0] if "q_offsets" in masks else 0
+    batch = q_shape[0] if any(shape[0] != 1 for shape in forms) else 1
+    heads = q_shape[2] if any(shape[1] != 1 for shape in forms) else 1
+
+    def plane(across: int, along: int) -> int:
+        """One bit for each cell of 64 x 64 scores. A packed sequence starts a line."""
+        return batch * heads * (across // 64 + 1 + packed) * (along // 2048 + 1)
+
+    words = 2 * plane(q_shape[1], k_shape[1]) + plane(k_shape[1], q_shape[1])
+    if "mask" in masks:
+        # A GPU keeps the mask as bits, with a byte for each cell.
+        n, h, queries, keys = masks["mask"].shape
+        words += n * h * (queries * (keys // 32 + 1) + (queries // 64 + 1) * (keys // 256 + 1))
+    return words + 1024  # For the alignment of the parts.
 
 
-def _backward(*arguments: Any) -> launch.Gradients:
-    dout, dlse, q, k, v, out, row_max, row_sum, *indices, band, scale, deterministic = arguments
-    return launch.backward(
-        dout, dlse, q, k, v, out, row_max, row_sum, tuple(indices), band, scale, deterministic
-    )
+def _new_tile_map(q_shape: Any, k_shape: Any, v_shape: Any, *problem: Any) -> Tensor:
+    masks = schema.unpack({}, problem)
+    like = next(x for x in masks.values() if isinstance(x, Tensor))
+    return launch.new_words(like, _most_map_words(q_shape, k_shape, masks))
 
 
-def _fake_backward(
-    dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *rest: Any
-) -> launch.Gradients:
-    return launch.new_gradients(q, k, v)
+def _tile_map(q_shape: Any, k_shape: Any, v_shape: Any, *problem: Any) -> Tensor:
+    room = _new_tile_map(q_shape, k_shape, v_shape, *problem)
+    masks, threads = schema.unpack({}, problem), torch.get_num_threads()
+    _core.build_tile_map(masks, q_shape, k_shape, v_shape, threads, lambda like, words: room)
+    return room
 
 
-def _save(
-    ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Band, float | None, bool]
-) -> None:
-    """`tensors` is q, k, v, out, row_max, row_sum and the indices."""
-    ctx.save_for_backward(*tensors)
-    ctx.set_materialize_grads(False)
-    ctx.options = options
+def _zero(gradient: Tensor, name: str) -> Tensor:
+    return gradient.new_zeros(())
 
 
-def _is_batched(gradient: Tensor | None) -> bool:
-    return gradient is not None and is_legacy_batchedtensor(gradient)
-
-
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> launch.Gradients:
-    saved = ctx.saved_tensors
-    q, k, v, out = saved[:4]
-    if dout is None:
-        dout = out.new_zeros(out.shape)
-    # With gradients on, only the operator leaves a node that refuses a second derivative.
-    indirect = torch.is_grad_enabled() or needs_dispatcher(dout, out, q if dlse is None else dlse)
-    # Only it takes the gradients of autograd.grad(is_grads_batched=True), which hide their memory.
-    indirect = indirect or _is_batched(dout) or _is_batched(dlse)
-    run = attention_backward if indirect or needs_dispatcher(q, k, v) else _backward
-    gradients: launch.Gradients = run(dout, dlse, *saved, *ctx.options)
-    return gradients
-
-
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, *indices, band, scale, deterministic, ctx.with_lse, ctx.with_statistics, _ = inputs
-    out, lse, row_max, row_sum, _ = output
-    ctx.mark_non_differentiable(row_max, row_sum, *(() if ctx.with_lse else (lse,)))
-    _save(ctx, (q, k, v, out, row_max, row_sum, *indices), (band, scale, deterministic))
-
-
-def _operator_gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, *unused: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    if not ctx.with_statistics:
-        raise RuntimeError(
-            "attention: this call was traced without gradients, so it kept nothing for the "
-            "backward pass. Trace it with inputs that require gradients."
+def _refuse_gradient(gradient: Tensor, name: str) -> Tensor:
+    if gradient.any():
+        raise NotImplementedError(
+            f"attention: a gradient through {name} is not supported. Detach it; of the extras, "
+            "only the LSE is differentiable."
         )
-    gradients = _gradients(ctx, dout, dlse if ctx.with_lse else None)
-    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+    return _zero(gradient, name)
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("attention: double backward is not supported.")
-
-
-library.impl("attention", _forward, "CompositeExplicitAutograd")
-library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention, _fake_forward, lib=library)
-torch.library.register_fake(attention_backward, _fake_backward, lib=library)
-torch.library.register_autograd(
-    attention, _operator_gradients, setup_context=_save_for_operator, lib=library
-)
-torch.library.register_autograd(attention_backward, _refuse_second_derivative, lib=library)
-
-
-class Attention(torch.autograd.Function):
-    """The same derivative for plain tensors, at a fraction of the operator's host time."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        options: tuple[Indices, Band, float | None, bool, Tensor | None, bool],
-    ) -> tuple[Tensor, Tensor | None]:
-        indices, band, scale, deterministic, _, _ = options
-        out, lse, row_max, row_sum = launch.forward(q, k, v, *options, True)
-        _save(ctx, (q, k, v, out, row_max, row_sum, *indices), (band, scale, deterministic))
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (*_gradients(ctx, dout, dlse), None)
+for _name, _real, _fake in (
+    ("attention", _forward_by(launch.forward), _forward_by(launch.new_results)),
+    ("attention_backward", _backward_by(launch.backward), _backward_by(launch.new_gradients)),
+    ("tile_map", _tile_map, _new_tile_map),
+    ("refuse_gradient", _refuse_gradient, _zero),
+):
+    library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fulmen::{_name}", _fake, lib=library)

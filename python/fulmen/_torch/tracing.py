@@ -1,8 +1,13 @@
 """Whether PyTorch needs to see an operation, or Fulmen may go straight to a tensor's memory."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+_PLAIN = (Tensor, Parameter)
 
 
 def is_traced(like: Tensor) -> bool:
@@ -16,8 +21,11 @@ def is_traced(like: Tensor) -> bool:
     )
 
 
-def needs_dispatcher(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    if is_traced(tensors[0]):
+        return True
     # The memory of a lazily negated view holds the opposite of its values.
-    return (
-        is_traced(q) or not type(k) is type(v) is Tensor or q.is_neg() or k.is_neg() or v.is_neg()
-    )
+    for x in tensors:  # noqa: SIM110 (a generator would take twice as long)
+        if type(x) not in _PLAIN or x.is_neg():
+            return True
+    return False

@@ -1,0 +1,42 @@
+// The names by which Python fills in fulmen_problem and fulmen_arguments.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fulmen::python {
+
+enum class Kind : uint8_t {
+  kTensor,
+  kVectorised,  // A tensor whose layout says whether it is aligned.
+  kInt32,
+  kInt64,
+  kFloat,
+  kDouble,
+  kScale,   // Sets has_scale too.
+  kBand,    // The anchors and distances of left and right.
+  kFormat,  // The fulmen_dtype of the codes in q, k, v and the tails.
+  kDoutFormat,
+  kSeed,  // This and the next two are arguments only.
+  kStatus,
+  kTileMap
+};
+
+struct Field {
+  const char* name;
+  Kind kind;
+  uint16_t in_problem;  // In bytes, as is the next.
+  uint16_t in_arguments;
+};
+
+constexpr size_t kMostFields = 80;
+
+const Field& field_at(size_t index);
+size_t index_of(const Field& field);
+
+// Raises TypeError if there is none. Call it with the GIL held.
+const Field& field_named(nanobind::handle name);
+
+}  // namespace fulmen::python
