@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fulmen._framework import Framework
-from fulmen._types import Array, Indices
+from fulmen._types import Array
 
 
 class Slot(NamedTuple):
@@ -27,7 +27,7 @@ class Grid:
         framework: Framework,
         like: Array,
         shape: tuple[int, int, int, int],
-        packing: Indices | None = None,
+        packing: tuple[Array | None, ...] | None = None,
         slot: Slot | None = None,
     ) -> None:
         self.framework = framework
@@ -64,7 +64,7 @@ class Grid:
         table = self.framework.to_host(self.xp.stack(self._sequences(self.packing), -1)).tolist()
         return tuple(Slot(n, q, k, sq, sk) for n, (q, sq, k, sk) in enumerate(table))
 
-    def _sequences(self, packing: Indices) -> list[Array]:
+    def _sequences(self, packing: tuple[Array | None, ...]) -> list[Array]:
         """The starts and counts of the queries, then of the keys, clamped as the kernels do."""
         found = []
         for side in range(2):
