@@ -1,4 +1,4 @@
-// A thread's place in a grid of blocks of kUtilityThreads, for kernels that take any grid.
+// How the kernels that take any grid of blocks of kUtilityThreads find their work.
 #pragma once
 
 #include "common/utility_parameters.h"
@@ -15,6 +15,14 @@ FULMEN_INLINE int32_t take_digit(int64_t& number, int32_t base) {
   const auto digit = static_cast<int32_t>(number % base);
   number /= base;
   return digit;
+}
+
+// Whether a token belongs to a sequence.
+FULMEN_INLINE bool is_covered(const Packing& packing, int32_t token) {
+  if (!packing.offsets) return true;
+  if (packing.sequences == 0) return false;
+  const int32_t sequence = packing.last_where([&](int32_t n) { return packing.start(n) <= token; });
+  return packing.tokens_of(sequence).contains(token);
 }
 
 }  // namespace fulmen

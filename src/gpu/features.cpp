@@ -15,9 +15,16 @@ BiasType type_of(const fulmen_layout& bias) { return static_cast<BiasType>(bias.
 
 }  // namespace
 
-Element element_of(const Problem& problem) {
-  if (problem.dtype == FULMEN_FLOAT32) return Element::kFloat32;
-  return problem.dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16;
+Element element_of_dtype(int32_t dtype) {
+  if (dtype == FULMEN_FLOAT32) return Element::kFloat32;
+  return dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16;
+}
+
+Element element_of(const Problem& problem) { return element_of_dtype(problem.dtype); }
+
+Element result_element_of(const Problem& problem) {
+  const Element element = element_of(problem);
+  return element_of_dtype(problem.result_dtype) == element ? element : Element::kFloat32;
 }
 
 Features features_of(const Problem& p) {
@@ -25,7 +32,7 @@ Features features_of(const Problem& p) {
                     .softcap = p.softcap != 0,
                     .biases = {type_of(p.bias), type_of(p.bias2), type_of(p.relative_bias)},
                     .sinks = !p.is_backward() && is_present(p.sinks),
-                    .wide = p.result_dtype != (is_eight_bit(p.dtype) ? FULMEN_BFLOAT16 : p.dtype)};
+                    .wide = result_element_of(p) != element_of(p)};
   if (is_present(p.alibi_slopes)) {
     features.alibi = p.alibi == FULMEN_ALIBI_SQRT ? Alibi::kSquareRoot : Alibi::kLinear;
   }

@@ -9,8 +9,14 @@
 
 namespace fulmen::gpu {
 
+// bf16 for a type of 8 bits.
+Element element_of_dtype(int32_t dtype);
+
 // The type that the kernels compute in. 8-bit inputs are widened to bf16, which has fp32's range.
 Element element_of(const Problem& problem);
+
+// The type in which they write out, or dq, dk and dv.
+Element result_element_of(const Problem& problem);
 
 Features features_of(const Problem& problem);
 

@@ -13,6 +13,10 @@ Program utility_program(const std::string& arch) {
   return {"utility", "#include \"common/utility.cuh\"\n", arch};
 }
 
+Program copy_program(const std::string& arch) {
+  return {"copy", "#include \"common/copy.cuh\"\n", arch};
+}
+
 Program masks_program(const std::string& arch) {
   return {"masks", "#include \"common/build_tile_map.cuh\"\n#include \"common/pack_bits.cuh\"\n",
           arch};

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "gpu/device.hpp"
 
@@ -11,8 +10,10 @@ namespace fulmen::gpu {
 // The architecture that NVRTC compiles for, as "sm_86".
 std::string arch_of(const DeviceProperties& device);
 
-// Copies and clears.
+// Clears the outputs of tokens in no sequence, and checks the offsets.
 Program utility_program(const std::string& arch);
+// Repacks operands.
+Program copy_program(const std::string& arch);
 // Packs boolean tensors and builds the tile map.
 Program masks_program(const std::string& arch);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "gpu/features.hpp"
+#include "gpu/helper_programs.hpp"
 #include "hopper/limits.h"
 #include "problem/error.hpp"
 #include "problem/layout.hpp"
@@ -10,69 +12,147 @@
 namespace fulmen::gpu {
 namespace {
 
-constexpr int64_t kVectorBytes = 16;
+constexpr int kVectorBytes = 16;
 constexpr uint64_t kStrideLimitBytes = uint64_t{1} << 40;  // Of a tensor map.
 
-int64_t vector_elements(const fulmen_layout& layout) {
-  return kVectorBytes / element_bytes(layout.dtype);
-}
-
 // TMA's limits hold for both families, so that a tensor is repacked alike on every GPU.
-bool can_use_in_place(const fulmen_layout& layout, bool packed) {
+bool can_use_in_place(const fulmen_layout& layout, Element element, bool packed) {
   const auto is_usable = [&](Axis axis) {
     const uint64_t limit = packed && axis == kToken ? hopper::kPackedWrapBytes : kStrideLimitBytes;
     const int64_t stride = layout.strides[axis];
-    return stride >= 0 && stride % vector_elements(layout) == 0 &&
-           static_cast<uint64_t>(stride) < limit / element_bytes(layout.dtype);
+    return stride >= 0 && stride % (kVectorBytes / bytes_of(element)) == 0 &&
+           static_cast<uint64_t>(stride) < limit / bytes_of(element);
   };
-  return layout.unaligned == 0 && layout.strides[kDim] == 1 &&
-         layout.shape[kDim] % vector_elements(layout) == 0 &&
+  return !is_eight_bit(layout.dtype) && element_of_dtype(layout.dtype) == element &&
+         layout.unaligned == 0 && layout.strides[kDim] == 1 &&
          std::ranges::all_of(std::array{kBatch, kToken, kHead}, is_usable);
+}
+
+bool is_made_of_vectors(const Rows& rows, int bytes) {
+  const int64_t steps = rows.batch_stride | rows.token_stride | rows.head_stride;
+  const uint64_t offsets = reinterpret_cast<uintptr_t>(rows.data) | steps * bytes;
+  return rows.dim_stride == 1 && rows.dim % kCopyVector == 0 &&
+         offsets % lesser(kCopyVector * bytes, kVectorBytes) == 0;
 }
 
 }  // namespace
 
-Operand::Operand(const char* name, const fulmen_layout& layout, bool packed,
+CopyKernels CopyKernels::load(const DeviceScope& scope, const DeviceProperties& device) {
+  const Program program = copy_program(arch_of(device));
+  return {&device, load_kernel(scope, program, "fulmen_copy_vectors", kUtilityThreads, 0),
+          load_kernel(scope, program, "fulmen_copy", kUtilityThreads, 0)};
+}
+
+void CopyKernels::copy(const CopyParameters& p, void* stream) const {
+  const bool has_vectors =
+      is_made_of_vectors(p.from, p.is_eight_bit ? 1 : bytes_of(p.from_element)) &&
+      is_made_of_vectors(p.to, bytes_of(p.to_element)) && p.from.dim >= p.to.dim;
+  const int64_t warps = int64_t{p.batch} * ceil_div(p.tokens, kCopyTokens) * p.heads;
+  launch(has_vectors ? by_vectors : by_elements,
+         utility_blocks(*device, lesser(warps, kMaxExtent) * 32), stream, &p);
+}
+
+Operand::Operand(const Parts& parts, Element element, const Problem& problem,
                  WorkspaceLayout& workspace)
-    : layout_(layout), packed_(packed) {
-  if (!is_present(layout) || is_empty(layout) || can_use_in_place(layout, packed)) return;
-  copy_offset_ = workspace.reserve({layout.shape[kBatch], layout.shape[kToken], layout.shape[kHead],
-                                    round_up(layout.shape[kDim], vector_elements(layout)),
-                                    element_bytes(layout.dtype)});
-  const int64_t entry_bytes = layout.shape[kToken] * layout.shape[kHead] *
-                              round_up(layout.shape[kDim], vector_elements(layout)) *
-                              element_bytes(layout.dtype);
+    : parts_(parts), element_(element), packed_(problem.is_packed()) {
+  const fulmen_layout& front = parts.front;
+  if (!is_present(front) || is_empty(front)) return;
+  const int64_t dim =
+      round_up<int64_t>(front.shape[kDim] + (has_tail() ? parts.tail->shape[kDim] : 0),
+                        kVectorBytes / bytes_of(element_of(problem)));
+  if (dim == front.shape[kDim] && can_use_in_place(front, element, packed_)) return;
+  copy_dim_ = static_cast<int32_t>(dim);
+  copy_offset_ = workspace.reserve(
+      {front.shape[kBatch], front.shape[kToken], front.shape[kHead], dim, bytes_of(element)});
+  const int64_t entry_bytes = front.shape[kToken] * front.shape[kHead] * dim * bytes_of(element);
   if (static_cast<uint64_t>(entry_bytes) >= kStrideLimitBytes) {
-    fail(FULMEN_UNSUPPORTED, name, " must be repacked, and one batch entry of its copy would take ",
-         entry_bytes, " bytes, but must take less than 2^40.");
+    fail(FULMEN_UNSUPPORTED, parts.name,
+         " must be repacked, and one batch entry of its copy would take ", entry_bytes,
+         " bytes, but must take less than 2^40.");
   }
 }
 
-Rows Operand::callers(const void* data) const {
+Rows Operand::callers(const fulmen_layout& layout, const void* data) {
   // The kernels write only to those operands that the caller passed as writable.
-  return {const_cast<void*>(data), layout_.strides[kBatch],
-          layout_.strides[kToken], layout_.strides[kHead],
-          layout_.strides[kDim],   static_cast<int32_t>(layout_.shape[kDim])};
+  return {const_cast<void*>(data), layout.strides[kBatch],
+          layout.strides[kToken],  layout.strides[kHead],
+          layout.strides[kDim],    static_cast<int32_t>(layout.shape[kDim])};
 }
 
 Rows Operand::kernels(const void* data, void* workspace) const {
-  if (!copy_offset_) return callers(data);
+  if (!copy_offset_) return callers(layout(), data);
   // Heads go before tokens, which keeps the token stride within a packed map's limit.
-  const int64_t dim = round_up(layout_.shape[kDim], vector_elements(layout_));
-  const int64_t head_stride = layout_.shape[kToken] * dim;
+  const int64_t head_stride = layout().shape[kToken] * copy_dim_;
   return {.data = static_cast<char*>(workspace) + *copy_offset_,
-          .batch_stride = layout_.shape[kHead] * head_stride,
-          .token_stride = dim,
+          .batch_stride = layout().shape[kHead] * head_stride,
+          .token_stride = copy_dim_,
           .head_stride = head_stride,
           .dim_stride = 1,
-          .dim = static_cast<int32_t>(dim)};
+          .dim = copy_dim_};
 }
 
-CopyParameters Operand::copy(const Rows& from, const Rows& to) const {
-  const auto extent = [&](Axis axis) { return static_cast<int32_t>(layout_.shape[axis]); };
-  return {from,           to,
-          extent(kBatch), extent(kToken),
-          extent(kHead),  static_cast<int32_t>(element_bytes(layout_.dtype))};
+template <class Copy>
+void Operand::for_each_part(const Data& data, void* workspace, Copy copy) const {
+  if (!is_repacked()) return;
+  const Rows front = callers(layout(), data.front);
+  Rows ours = kernels(data.front, workspace);
+  if (has_tail()) {
+    Rows rest = ours;
+    rest.data = static_cast<char*>(ours.data) + ptrdiff_t{front.dim} * bytes_of(element_);
+    rest.dim -= front.dim;
+    ours.dim = front.dim;
+    copy(callers(*parts_.tail, data.tail), rest);
+  }
+  copy(front, ours);
+}
+
+CopyParameters Operand::parameters(const Rows& from, const Rows& to) const {
+  CopyParameters p{};
+  p.from = from;
+  p.to = to;
+  p.from_element = p.to_element = element_;
+  p.batch = static_cast<int32_t>(layout().shape[kBatch]);
+  p.tokens = static_cast<int32_t>(layout().shape[kToken]);
+  p.heads = static_cast<int32_t>(layout().shape[kHead]);
+  return p;
+}
+
+Scales Operand::scales(const Data& data) const {
+  if (parts_.scales == nullptr || !is_present(*parts_.scales) || is_empty(*parts_.scales))
+    return {};
+  const auto& strides = parts_.scales->strides;
+  const bool needs_sequence = strides[0] != 0 || strides[2] != 0;
+  return {.data = data.scales,
+          .sequence_stride = strides[0],
+          .head_stride = strides[1],
+          .block_stride = strides[2],
+          .block = greater(parts_.scale_block, 1),
+          .last_block = static_cast<int32_t>(parts_.scales->shape[2] - 1),
+          .packing = needs_sequence ? data.packing : Packing{}};
+}
+
+void Operand::copy_in(const CopyKernels& copier, const Data& data,
+                      const fulmen_arguments& a) const {
+  for_each_part(data, a.workspace, [&](const Rows& theirs, const Rows& ours) {
+    CopyParameters p = parameters(theirs, ours);
+    p.is_eight_bit = is_eight_bit(layout().dtype);
+    if (p.is_eight_bit) {
+      p.code = static_cast<EightBit>(layout().dtype - FULMEN_FLOAT8_E4M3);
+      p.scales = scales(data);
+    } else {
+      p.from_element = element_of_dtype(layout().dtype);
+    }
+    copier.copy(p, a.stream);
+  });
+}
+
+void Operand::copy_out(const CopyKernels& copier, const Data& data,
+                       const fulmen_arguments& a) const {
+  for_each_part(data, a.workspace, [&](const Rows& theirs, const Rows& ours) {
+    CopyParameters p = parameters(ours, theirs);
+    p.to_element = element_of_dtype(layout().dtype);
+    copier.copy(p, a.stream);
+  });
 }
 
 }  // namespace fulmen::gpu

@@ -6,30 +6,70 @@
 
 #include "common/element.h"
 #include "common/utility_parameters.h"
+#include "gpu/device.hpp"
 #include "plan/workspace.hpp"
 #include "problem/problem.hpp"
 
 namespace fulmen::gpu {
 
-// The kernels need rows that are contiguous, a multiple of 16 bytes long and aligned to 16 bytes,
-// at strides that are not negative. Any other tensor is repacked: they see a copy in the workspace.
+struct CopyKernels {
+  static CopyKernels load(const DeviceScope& scope, const DeviceProperties& device);
+
+  void copy(const CopyParameters& parameters, void* stream) const;
+
+  const DeviceProperties* device = nullptr;
+  Kernel by_vectors;
+  Kernel by_elements;
+};
+
+// The kernels need one tensor of their own type, with rows that are contiguous and aligned to 16
+// bytes, at strides that are not negative, and with as many columns as make whole 16 bytes of the
+// inputs' type. Anything else is repacked: they see a copy in the workspace.
 class Operand {
  public:
-  Operand(const char* name, const fulmen_layout& layout, bool packed, WorkspaceLayout& workspace);
+  // The caller's tensors. The last two may be null, or absent.
+  struct Parts {
+    const char* name;
+    const fulmen_layout& front;
+    const fulmen_layout* tail = nullptr;
+    const fulmen_layout* scales = nullptr;
+    int32_t scale_block = 0;
+  };
+  // Their pointers in one run, and where their sequences lie.
+  struct Data {
+    const void* front;
+    const void* tail = nullptr;
+    const float* scales = nullptr;
+    Packing packing{};
+  };
 
-  const fulmen_layout& layout() const { return layout_; }
+  Operand(const Parts& parts, Element element, const Problem& problem, WorkspaceLayout& workspace);
+
+  // The front's: its batch, tokens and heads are those that the kernels see.
+  const fulmen_layout& layout() const { return parts_.front; }
+  bool has_tail() const { return parts_.tail != nullptr && is_present(*parts_.tail); }
   bool is_packed() const { return packed_; }
   bool is_repacked() const { return copy_offset_.has_value(); }
 
-  // `data` is the caller's pointer.
-  Rows callers(const void* data) const;
+  // `data` is the caller's pointer to the front.
   Rows kernels(const void* data, void* workspace) const;
+  static Rows callers(const fulmen_layout& layout, const void* data);
 
-  CopyParameters copy(const Rows& from, const Rows& to) const;
+  // These do nothing unless it is repacked.
+  void copy_in(const CopyKernels& copier, const Data& data, const fulmen_arguments& a) const;
+  void copy_out(const CopyKernels& copier, const Data& data, const fulmen_arguments& a) const;
 
  private:
-  const fulmen_layout& layout_;
+  // Calls copy(the caller's rows, their columns in the workspace) for the front and tail.
+  template <class Copy>
+  void for_each_part(const Data& data, void* workspace, Copy copy) const;
+  CopyParameters parameters(const Rows& from, const Rows& to) const;
+  Scales scales(const Data& data) const;
+
+  Parts parts_;
+  Element element_;
   bool packed_;
+  int32_t copy_dim_ = 0;
   std::optional<size_t> copy_offset_;
 };
 

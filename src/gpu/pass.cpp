@@ -10,9 +10,21 @@ bool is_uneven(const Problem& p) {
          band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
-Pass::Pass(const Problem& problem)
-    : Plan(problem), device_(device_properties(problem.device_index)) {
-  if (problem.is_mapped() && has_work()) map_.emplace(this->problem());
+Pass::Pass(const Problem& description)
+    : Plan(description),
+      device_(device_properties(description.device_index)),
+      q_(make_operand(
+          {"q", problem().q, &problem().q_tail, &problem().q_scales, problem().q_scale_block})),
+      k_(make_operand(
+          {"k", problem().k, &problem().k_tail, &problem().k_scales, problem().k_scale_block})),
+      v_(make_operand({"v", problem().v, nullptr, &problem().v_scales, problem().v_scale_block})),
+      out_(make_operand({"out", problem().out}, !problem().is_backward())),
+      dout_(make_operand(
+          {"dout", problem().dout, nullptr, &problem().dout_scales, problem().dout_scale_block})),
+      dq_(make_operand({"dq", problem().dq, &problem().dq_tail}, true)),
+      dk_(make_operand({"dk", problem().dk, &problem().dk_tail}, true)),
+      dv_(make_operand({"dv", problem().dv}, true)) {
+  if (problem().is_mapped() && has_work()) map_.emplace(problem());
   if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
 }
 
@@ -39,17 +51,17 @@ void Pass::load_once(const DeviceScope& scope) const {
   if (loaded_.load(std::memory_order_acquire)) return;
   const std::lock_guard lock(loading_);
   if (loaded_.load(std::memory_order_relaxed)) return;
-  const auto load_utility = [&](const char* entry) {
-    return load_kernel(scope, utility_program(arch_of(device_)), entry, kUtilityThreads, 0);
-  };
   if (has_work()) {
     load_kernels(scope);
     reserve_counters(scope);
     if (map_ || is_present(problem().dropout_mask))
       mask_kernels_ = MaskKernels::load(scope, device_);
-    if (!repacked_.empty()) copy_kernel_ = load_utility("fulmen_copy");
+    if (!repacked_.empty()) copy_kernels_ = CopyKernels::load(scope, device_);
   }
-  if (leaves_tokens_uncovered()) clear_kernel_ = load_utility("fulmen_clear_uncovered");
+  if (leaves_tokens_uncovered()) {
+    clear_kernel_ = load_kernel(scope, utility_program(arch_of(device_)), "fulmen_clear_uncovered",
+                                kUtilityThreads, 0);
+  }
   loaded_.store(true, std::memory_order_release);
 }
 
@@ -58,57 +70,52 @@ bool Pass::has_work() const {
   return p.sequences > 0 && p.heads > 0 && p.queries > 0 && p.keys > 0;
 }
 
-Operand Pass::make_operand(const char* name, const fulmen_layout& layout) {
-  const Operand operand(name, layout, problem().is_packed(), workspace_);
-  if (operand.is_repacked()) repacked_.append(repacked_.empty() ? "" : ", ").append(name);
+Operand Pass::make_operand(const Operand::Parts& parts, bool is_result) {
+  const Problem& p = problem();
+  const Operand operand(parts, is_result ? result_element_of(p) : element_of(p), p, workspace_);
+  if (operand.is_repacked()) {
+    repacked_.append(repacked_.empty() ? "" : ", ").append(parts.name);
+    if (operand.has_tail()) repacked_.append(", ").append(parts.name).append("_tail");
+  }
   return operand;
 }
 
 void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const {
-  const bool is_backward = problem().is_backward();
+  const Problem& p = problem();
   if (map_ && builds_map()) map_->build(mask_kernels_, a, map_memory(a));
   dropout_mask_.pack(mask_kernels_, a.dropout_mask, a.workspace, a.stream);
-  copy_in(a, {{q_, a.q}, {k_, a.k}, {v_, a.v}});
-  if (is_backward) copy_in(a, {{out_, a.out}, {dout_, a.dout}});
+  q_.copy_in(copy_kernels_, {a.q, a.q_tail, a.q_scales, p.query_packing(a)}, a);
+  k_.copy_in(copy_kernels_, {a.k, a.k_tail, a.k_scales, p.key_packing(a)}, a);
+  v_.copy_in(copy_kernels_, {a.v, nullptr, a.v_scales, p.key_packing(a)}, a);
+  if (p.is_backward()) copy_in_outputs(a);
   attend(a, counter);
-  if (is_backward) {
-    copy_out(a, {{dq_, a.dq}, {dk_, a.dk}, {dv_, a.dv}});
+  if (p.is_backward()) {
+    dq_.copy_out(copy_kernels_, {a.dq, a.dq_tail}, a);
+    dk_.copy_out(copy_kernels_, {a.dk, a.dk_tail}, a);
+    dv_.copy_out(copy_kernels_, {a.dv}, a);
   } else {
-    copy_out(a, {{out_, a.out}});
+    out_.copy_out(copy_kernels_, {a.out}, a);
   }
 }
 
-void Pass::copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const {
-  for (const auto& [operand, data] : inputs) {
-    if (!operand.is_repacked()) continue;
-    copy(operand.copy(operand.callers(data), operand.kernels(data, arguments.workspace)),
-         arguments.stream);
-  }
-}
-
-void Pass::copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const {
-  for (const auto& [operand, data] : outputs) {
-    if (!operand.is_repacked()) continue;
-    copy(operand.copy(operand.kernels(data, arguments.workspace), operand.callers(data)),
-         arguments.stream);
-  }
-}
-
-void Pass::copy(const CopyParameters& parameters, void* stream) const {
-  const int64_t rows = int64_t{parameters.batch} * parameters.tokens * parameters.heads;
-  launch(copy_kernel_, utility_blocks(device_, rows * kCopyLanes), stream, &parameters);
+void Pass::copy_in_outputs(const fulmen_arguments& a) const {
+  out_.copy_in(copy_kernels_, {a.out}, a);
+  dout_.copy_in(copy_kernels_, {a.dout, nullptr, a.dout_scales, problem().query_packing(a)}, a);
 }
 
 void Pass::name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
                         TokenOutputs& of_keys) const {
-  of_queries.heads = problem().heads;
-  if (problem().is_backward()) {
-    of_queries.rows[0] = dq_.callers(a.dq);
-    of_keys.rows[0] = dk_.callers(a.dk);
-    of_keys.rows[1] = dv_.callers(a.dv);
-    of_keys.heads = problem().kv_heads;
+  const Problem& p = problem();
+  of_queries.heads = p.heads;
+  if (p.is_backward()) {
+    of_queries.rows[0] = Operand::callers(p.dq, a.dq);
+    of_queries.rows[1] = Operand::callers(p.dq_tail, a.dq_tail);
+    of_keys.rows[0] = Operand::callers(p.dk, a.dk);
+    of_keys.rows[1] = Operand::callers(p.dk_tail, a.dk_tail);
+    of_keys.rows[2] = Operand::callers(p.dv, a.dv);
+    of_keys.heads = p.kv_heads;
   } else {
-    of_queries.rows[0] = out_.callers(a.out);
+    of_queries.rows[0] = Operand::callers(p.out, a.out);
     of_queries.statistics = statistics(a);
   }
 }
@@ -117,13 +124,17 @@ void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
   const Problem& p = problem();
   ClearParameters parameters{};
   parameters.batch = p.batch;
-  parameters.element_bytes = bytes_of(element_of(p));
+  parameters.element_bytes = static_cast<int32_t>(element_bytes(p.result_dtype));
+  parameters.sinks = p.is_backward() ? nullptr : arguments.sinks;
+  parameters.sink_stride = p.sinks.strides[0];
   parameters.everything = !has_work();
   parameters.status = p.is_packed() ? arguments.status : nullptr;
   auto& [of_queries, of_keys] = parameters.sides;
   of_queries.packing = p.query_packing(arguments);
+  of_queries.longest = p.most_queries;
   of_queries.status_bit = FULMEN_BAD_Q_SEQUENCES;
   of_keys.packing = p.key_packing(arguments);
+  of_keys.longest = p.most_keys;
   of_keys.status_bit = FULMEN_BAD_K_SEQUENCES;
   name_outputs(arguments, of_queries, of_keys);
   // A warp for each token, as far as the grid goes.

@@ -30,7 +30,7 @@ class Pass : public Plan {
   void build_tile_map(const fulmen_arguments& arguments) const final;
 
  protected:
-  explicit Pass(const Problem& problem);
+  explicit Pass(const Problem& description);
 
   // Called once, and only if there is work.
   virtual void load_kernels(const DeviceScope& scope) const = 0;
@@ -69,19 +69,12 @@ class Pass : public Plan {
   uint32_t blocks_for(uint32_t tickets) const;
 
  private:
-  struct Bound {
-    const Operand& operand;
-    const void* data;
-  };
-
-  Operand make_operand(const char* name, const fulmen_layout& layout);
+  Operand make_operand(const Operand::Parts& parts, bool is_result = false);
   void repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const;
-  void copy_in(const fulmen_arguments& arguments, std::initializer_list<Bound> inputs) const;
-  void copy_out(const fulmen_arguments& arguments, std::initializer_list<Bound> outputs) const;
+  void copy_in_outputs(const fulmen_arguments& a) const;
   void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
                     TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
-  void copy(const CopyParameters& parameters, void* stream) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
   bool leaves_tokens_uncovered() const { return problem().is_packed() || !has_work(); }
   bool builds_map() const { return map_ && problem().has_tile_map == 0; }
@@ -90,14 +83,14 @@ class Pass : public Plan {
   const DeviceProperties& device_;
   WorkspaceLayout workspace_;
   std::string repacked_;
-  Operand q_ = make_operand("q", problem().q);
-  Operand k_ = make_operand("k", problem().k);
-  Operand v_ = make_operand("v", problem().v);
-  Operand out_ = make_operand("out", problem().out);
-  Operand dout_ = make_operand("dout", problem().dout);
-  Operand dq_ = make_operand("dq", problem().dq);
-  Operand dk_ = make_operand("dk", problem().dk);
-  Operand dv_ = make_operand("dv", problem().dv);
+  Operand q_;
+  Operand k_;
+  Operand v_;
+  Operand out_;
+  Operand dout_;
+  Operand dq_;
+  Operand dk_;
+  Operand dv_;
   PackedTensor dropout_mask_{problem().dropout_mask, false, workspace_};
   std::optional<MaskMap> map_;
   size_t map_offset_ = 0;
@@ -105,7 +98,7 @@ class Pass : public Plan {
   mutable std::mutex loading_;
   mutable std::atomic<bool> loaded_ = false;
   mutable MaskKernels mask_kernels_;
-  mutable Kernel copy_kernel_;
+  mutable CopyKernels copy_kernels_;
   mutable Kernel clear_kernel_;
 };
 

@@ -1,0 +1,163 @@
+// Copies rows between the caller's tensors and the workspace, through fp32, which holds every type
+// exactly. It takes any strides and any grid.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "common/grid.cuh"
+#include "common/numbers.cuh"
+
+namespace fulmen {
+
+// Eight lanes share a row, and have several rows in flight.
+constexpr int kCopyLanes = 8;
+constexpr int kRowsInFlight = kCopyTokens * kCopyLanes / 32;
+
+// kWidth adjacent elements of kBytes each, as they lie in memory.
+template <int kBytes, int kWidth>
+struct Piece {
+  static constexpr int kWords = ceil_div(kBytes * kWidth, 4);
+
+  uint32_t words[kWords];
+
+  FULMEN_INLINE void load(const void* data, int64_t offset) {
+    const unsigned char* from = static_cast<const unsigned char*>(data) + offset * kBytes;
+    if constexpr (kBytes * kWidth == 1) {
+      words[0] = *from;
+    } else if constexpr (kBytes * kWidth == 2) {
+      words[0] = *reinterpret_cast<const uint16_t*>(from);
+    } else if constexpr (kWords == 1) {
+      words[0] = *reinterpret_cast<const uint32_t*>(from);
+    } else if constexpr (kWords == 2) {
+      const uint2 x = *reinterpret_cast<const uint2*>(from);
+      words[0] = x.x, words[1] = x.y;
+    } else {
+      UNROLLED
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 x = reinterpret_cast<const uint4*>(from)[i / 4];
+        words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
+      }
+    }
+  }
+
+  // `codes` and `scale` serve 8 bits, and `element` 16.
+  FULMEN_INLINE float value(int n, Element element, const float* codes, float scale) const {
+    if constexpr (kBytes == 1) {
+      return codes[words[n / 4] >> n % 4 * 8 & 0xff] * scale;
+    } else if constexpr (kBytes == 2) {
+      const float2 pair = unpack_as(element, words[n / 2]);
+      return n % 2 == 0 ? pair.x : pair.y;
+    } else {
+      return __uint_as_float(words[n]);
+    }
+  }
+};
+
+template <int kWidth>
+FULMEN_INLINE void store_piece(Element element, void* data, int64_t offset,
+                               const float (&x)[kWidth]) {
+  if constexpr (kWidth == 1) {
+    store_as(element, data, offset, x[0]);
+  } else if (element == Element::kFloat32) {
+    auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + offset);
+    to[0] = {x[0], x[1], x[2], x[3]};
+    to[1] = {x[4], x[5], x[6], x[7]};
+  } else {
+    *reinterpret_cast<uint4*>(static_cast<uint16_t*>(data) + offset) = {
+        pack_as(element, x[0], x[1]), pack_as(element, x[2], x[3]), pack_as(element, x[4], x[5]),
+        pack_as(element, x[6], x[7])};
+  }
+}
+
+// A token in no sequence gets some factor of the tensor's.
+FULMEN_INLINE float scale_of(const Scales& scales, int32_t batch, int32_t token, int32_t head) {
+  if (!scales.data) return 1.0F;
+  int32_t sequence = batch;
+  if (const Packing& packing = scales.packing; packing.offsets) {
+    sequence = packing.last_where([&](int32_t n) { return packing.start(n) <= token; });
+    token = greater(token - packing.start(sequence), 0);
+  }
+  const int32_t block =
+      scales.last_block == 0 ? 0 : lesser(token / scales.block, scales.last_block);
+  return scales.data[sequence * scales.sequence_stride + head * scales.head_stride +
+                     block * scales.block_stride];
+}
+
+// The lane's rows are those from `token` on.
+template <int kBytes, int kWidth>
+FULMEN_INLINE void copy_rows(const CopyParameters& p, const float* codes, int32_t batch,
+                             int32_t token, int32_t head) {
+  const auto start = [&](const Rows& rows) {
+    return batch * rows.batch_stride + token * rows.token_stride + head * rows.head_stride;
+  };
+  const auto step = [](const Rows& rows) { return kWidth == 1 ? rows.dim_stride : 1; };
+  const int64_t from = start(p.from);
+  const int64_t to = start(p.to);
+  const int32_t rows = p.tokens - token;
+  float scales[kRowsInFlight] = {};
+  UNROLLED
+  for (int row = 0; row < kRowsInFlight; ++row) {
+    if (kBytes == 1 && row < rows) scales[row] = scale_of(p.scales, batch, token + row, head);
+  }
+  ROLLED
+  for (int column = ptx::lane() % kCopyLanes * kWidth; column < p.to.dim;
+       column += kCopyLanes * kWidth) {
+    const bool exists = kWidth > 1 || column < p.from.dim;
+    Piece<kBytes, kWidth> pieces[kRowsInFlight] = {};
+    UNROLLED
+    for (int row = 0; row < kRowsInFlight; ++row) {
+      if (row >= rows || !exists) continue;
+      pieces[row].load(p.from.data, from + row * p.from.token_stride + column * step(p.from));
+    }
+    UNROLLED
+    for (int row = 0; row < kRowsInFlight; ++row) {
+      if (row >= rows) continue;
+      float x[kWidth];
+      UNROLLED
+      for (int n = 0; n < kWidth; ++n) {
+        x[n] = exists ? pieces[row].value(n, p.from_element, codes, scales[row]) : 0.0F;
+      }
+      store_piece(p.to_element, p.to.data, to + row * p.to.token_stride + column * step(p.to), x);
+    }
+  }
+}
+
+template <int kBytes, int kWidth>
+FULMEN_INLINE void copy_all(const CopyParameters& p, const float* codes) {
+  const int32_t groups = ceil_div(p.tokens, kCopyTokens);
+  const int64_t jobs = int64_t{p.batch} * groups * p.heads;
+  for (int64_t job = thread_in_grid() / 32; job < jobs; job += threads_in_grid() / 32) {
+    int64_t rest = job;
+    const int32_t head = take_digit(rest, p.heads);
+    const int32_t token =
+        take_digit(rest, groups) * kCopyTokens + ptx::lane() / kCopyLanes * kRowsInFlight;
+    copy_rows<kBytes, kWidth>(p, codes, static_cast<int32_t>(rest), token, head);
+  }
+}
+
+template <int kWidth>
+FULMEN_INLINE void copy_all(const CopyParameters& p) {
+  __shared__ float codes[kUtilityThreads];
+  static_assert(kUtilityThreads == 256);
+  if (p.is_eight_bit) {
+    codes[threadIdx.x] = __uint_as_float(bf16_bits_of(p.code, threadIdx.x) << 16);
+    __syncthreads();
+    copy_all<1, kWidth>(p, codes);
+  } else if (p.from_element == Element::kFloat32) {
+    copy_all<4, kWidth>(p, codes);
+  } else {
+    copy_all<2, kWidth>(p, codes);
+  }
+}
+
+// Both sides must be made of contiguous, aligned vectors, and none may need filling.
+extern "C" __global__ __launch_bounds__(kUtilityThreads, 3) void fulmen_copy_vectors(
+    const __grid_constant__ CopyParameters p) {
+  copy_all<kCopyVector>(p);
+}
+
+extern "C" __global__ __launch_bounds__(kUtilityThreads, 4) void fulmen_copy(
+    const __grid_constant__ CopyParameters p) {
+  copy_all<1>(p);
+}
+
+}  // namespace fulmen
