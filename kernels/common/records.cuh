@@ -118,6 +118,7 @@ FULMEN_INLINE Span tiles_that_see(bool ranges, const auto& p, const Band& band, 
   Span found{kLastPosition, 0};
   ROLLED
   for (int tile = tiles.begin + ptx::lane(); tile < tiles.end; tile += 32) {
+    ROLLED
     for (int member = 0; member < (kMapped ? p.geometry.group : 1); ++member) {
       const int index = first_record + member * p.query_slots + tile;
       const RecordHeader& header = Record<kQueryTile>::at(!kMapped, p, index).front.header;

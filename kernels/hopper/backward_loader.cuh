@@ -29,7 +29,7 @@ constexpr int kBlankStages = kKeyTile / kQueryTile;
 enum class Walk : int32_t { kEachHeadDown, kDown, kUp };
 
 // One tile of keys of one KV head. A step is one tile of queries of one head of its group.
-struct Item {
+struct alignas(16) Item {
   Extent queries;
   Extent keys;
   int32_t kv_head;

@@ -65,7 +65,10 @@ class Weigher {
  private:
   FULMEN_INLINE int warp_key() const { return first_key_ + warp_row_ % kGroupRows; }
   FULMEN_INLINE Hooks<kFeatures, kQueryTile, true> hooks() const {
-    return {p_.features, item_.place(record_.header.head), record_.header.first_query, warp_key()};
+    // Or the compiler would keep all that follows from the key in registers, from step to step.
+    auto key = static_cast<uint32_t>(warp_key());
+    ptx::pin(key);
+    return {p_.features, item_.place(record_.header.head), record_.header.first_query, static_cast<int>(key)};
   }
 
   FULMEN_INLINE bool is_full_in_map() const {

@@ -45,6 +45,13 @@ constexpr int kTileBytes = 224 * 1024;
 
 constexpr int tile_bytes(int rows, int columns) { return rows * columns * 2; }
 
+// Whether consumers load a value for each score themselves, which takes registers and much code.
+bool loads_biases(const Structure& structure) {
+  const Features& features = structure.features;
+  return (features.has_bias(0) && !structure.bias_suits_tma) || features.has_bias(1) ||
+         features.has_bias(kRelativeBias);
+}
+
 // A third consumer leaves each 160 registers, which hold scores, weights and an O of 64 columns.
 int most_consumers(const Structure& structure) {
   return structure.dims.v <= 64 && !structure.features.has_hooks() ? 3 : 2;
@@ -86,7 +93,7 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
   const int key_bytes =
       config.kv_stages * tile_bytes(1, qk + v + (config.staged_bias ? config.query_tile() : 0));
   const int unit = config.features.has_hooks() ? 64 : 16;
-  config.key_tile = lesser(128, room / key_bytes / unit * unit);
+  config.key_tile = lesser(loads_biases(structure) ? 64 : 128, room / key_bytes / unit * unit);
   const int spare = room - config.key_tile * key_bytes;
   if (spare >= q_bytes) config.q_stages = 2;
   config.staged_output =

@@ -7,7 +7,7 @@
 
 int main() {
   std::vector<fulmen::gpu::Program> programs = fulmen::hopper::all_programs();
-  for (const auto& program : fulmen::hopper::sample_programs(true)) programs.push_back(program);
+  for (const auto& program : fulmen::hopper::sample_programs(false)) programs.push_back(program);
   for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024})) {
     programs.push_back(sized.program);
   }
