@@ -122,6 +122,12 @@ void check_tile_map(const Problem& problem, const fulmen_arguments& a) {
   if (!is_aligned(a.tile_map, 16)) {
     fail(kInvalid, "tile_map is at ", a.tile_map, ", but must be aligned to 16 bytes.");
   }
+  const uintptr_t map = address_of(a.tile_map);
+  const uintptr_t workspace = address_of(a.workspace);
+  if (a.tile_map_bytes > 0 && a.workspace_bytes > 0 &&
+      (map - workspace < a.workspace_bytes || workspace - map < a.tile_map_bytes)) {
+    fail(kInvalid, "tile_map is at ", a.tile_map, ", and overlaps the workspace.");
+  }
 }
 
 void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for_map) {

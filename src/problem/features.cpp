@@ -104,9 +104,10 @@ void check_masks(Problem& p) {
   check_ranges("key_ranges", p.key_ranges, p, p.queries, "queries");
   expect_broadcast("key_ranges", p.key_ranges, 1, p.heads, "heads");
   check_ranges("hidden_queries", p.hidden_queries, p, p.keys, "keys");
-  if (is_present(p.hidden_queries) && !is_multiple(p.heads, p.hidden_queries.shape[1])) {
-    fail(kInvalid, "hidden_queries has ", p.hidden_queries.shape[1],
-         " heads, which does not divide q's ", p.heads, ".");
+  const int64_t heads = p.hidden_queries.shape[1];
+  if (is_present(p.hidden_queries) && (!is_multiple(p.heads, heads) || heads > kMaxExtent)) {
+    fail(kInvalid, "hidden_queries has ", heads, " heads, which does not divide q's ", p.heads,
+         ".");
   }
   check_booleans("mask", p.mask, p);
   check_blocks(p);
@@ -116,7 +117,9 @@ void check_bias(const char* name, const fulmen_layout& bias, float& scale, Probl
   expect_float(name, bias);
   check_over_scores(name, bias, p);
   if (!std::isfinite(scale)) fail(kInvalid, name, "_scale is ", scale, ", but must be finite.");
-  if (scale != 0) require(name, bias, "its scale");
+  if (scale != 0 && !is_present(bias)) {
+    fail(kInvalid, name, "_scale is ", scale, ", but ", name, " is absent.");
+  }
   if (scale == 0) scale = 1;
 }
 

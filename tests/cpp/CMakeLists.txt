@@ -27,8 +27,11 @@ function(fulmen_add_test name)
 endfunction()
 
 fulmen_add_test(api_test
-  SOURCES api/abi_test.cpp api/arguments_test.cpp api/problem_test.cpp
+  SOURCES api/abi_test.cpp api/arguments_test.cpp api/features_test.cpp api/pattern_test.cpp
+          api/problem_test.cpp
   LIBRARIES fulmen)
+# For the known answer of the generator, which is a header.
+target_include_directories(api_test PRIVATE "${PROJECT_SOURCE_DIR}/kernels")
 
 add_test(NAME Install.AProgramLinksTheInstalledLibrary
   COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/api/install_test.sh"

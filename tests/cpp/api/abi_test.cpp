@@ -22,6 +22,16 @@ static_assert(offsetof(fulmen_problem, scale) == 1284);
 static_assert(offsetof(fulmen_arguments, workspace) == 144);
 static_assert(offsetof(fulmen_arguments, parallel_context) == 184);
 static_assert(offsetof(fulmen_plan_info, key_tile) == 36);
+static_assert(offsetof(fulmen_problem, hidden_queries) == 1296);
+static_assert(offsetof(fulmen_problem, softcap) == 1600);
+static_assert(offsetof(fulmen_problem, dropout) == 2072);
+static_assert(offsetof(fulmen_problem, q_tail) == 2584);
+static_assert(offsetof(fulmen_problem, dout_scale_block) == 3172);
+static_assert(offsetof(fulmen_arguments, hidden_queries) == 192);
+static_assert(offsetof(fulmen_arguments, seed) == 304);
+static_assert(offsetof(fulmen_arguments, dout_scales) == 416);
+static_assert(offsetof(fulmen_pattern, keys) == 52);
+static_assert(FULMEN_HIFLOAT8 == 10);
 
 // The struct as a later release might declare it.
 template <class Struct>
@@ -106,6 +116,11 @@ TEST(Abi, NullPointersAreRefusedByName) {
   expect_refused(fulmen_plan_run(plan, nullptr), "arguments");
   expect_refused(fulmen_plan_run(nullptr, &ramp.arguments), "plan");
   expect_refused(fulmen_plan_prepare(nullptr), "plan");
+  expect_refused(fulmen_plan_tile_map_bytes(plan, nullptr), "bytes");
+  expect_refused(fulmen_plan_tile_map_bytes(nullptr, &bytes), "plan");
+  expect_refused(fulmen_plan_build_tile_map(plan, nullptr), "arguments");
+  expect_refused(fulmen_plan_build_tile_map(nullptr, &ramp.arguments), "plan");
+  expect_refused(fulmen_dropout_pattern(nullptr, nullptr), "pattern");
   expect_refused(fulmen_system_report(nullptr), "report");
   expect_refused(fulmen_add_nvrtc_folder(nullptr), "folder");
   fulmen_plan_destroy(created);

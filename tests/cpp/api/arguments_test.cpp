@@ -97,6 +97,73 @@ TEST_F(Run, StaysInsideAWorkspaceOfAnyAlignment) {
   }
 }
 
+TEST_F(Run, RefusesASeedOrAMapThatItWouldNotUse) {
+  arguments_.tile_map_bytes = 16;
+  expect_refusal(ramp_, "has_tile_map is 0");
+  EXPECT_THAT([&] { ramp_.plan.build_tile_map(arguments_); }, Refuses("has_tile_map = 0"));
+  arguments_.seed_offset = 1;
+  expect_refusal(ramp_, "seed or seed_offset is set, but the problem has no dropout");
+}
+
+// The mask shows the first three of seven keys.
+class MappedRun : public testing::Test {
+ protected:
+  static Problem with_mask() {
+    Problem problem = forward_problem();
+    problem.mask = compact(FULMEN_BOOL, {1, 1, 1, 7});
+    problem.has_tile_map = 1;
+    return problem;
+  }
+
+  MappedRun() {
+    arguments_.mask = mask_.data();
+    arguments_.tile_map = map_.data();
+    arguments_.tile_map_bytes = map_.size();
+  }
+
+  void expect_both_refused(const std::string& words) const {
+    expect_refusal(ramp_, words);
+    EXPECT_THAT([&] { ramp_.plan.build_tile_map(arguments_); }, Refuses(words));
+    EXPECT_THAT(map_, Each(0));
+  }
+
+  std::array<uint8_t, 7> mask_{1, 2, 255};
+  Ramp ramp_{with_mask()};
+  Arguments& arguments_ = ramp_.arguments;
+  std::vector<uint8_t> map_ = std::vector<uint8_t>(ramp_.plan.tile_map_bytes());
+};
+
+TEST_F(MappedRun, BuildsItsMapFromTheMasksAlone) {
+  Arguments masks;
+  masks.mask = mask_.data();
+  masks.tile_map = map_.data();
+  masks.tile_map_bytes = map_.size();
+  ramp_.plan.build_tile_map(masks);
+  ramp_.run();
+  EXPECT_THAT(ramp_.out, Each(FloatEq(2)));
+}
+
+TEST_F(MappedRun, RefusesAShortNullOrMisalignedMap) {
+  arguments_.tile_map = &map_.at(8);
+  expect_both_refused("must be aligned to 16 bytes");
+  arguments_.tile_map = nullptr;
+  expect_both_refused("tile_map is null");
+  --arguments_.tile_map_bytes;
+  expect_both_refused("but the plan needs " + std::to_string(map_.size()));
+}
+
+TEST_F(MappedRun, RefusesAMissingMask) {
+  arguments_.mask = nullptr;
+  expect_both_refused("mask is null");
+}
+
+TEST_F(MappedRun, RefusesAMapOnTopOfAnythingElse) {
+  arguments_.mask = &map_.at(1);
+  expect_both_refused("inside the tile map");
+  arguments_.tile_map = &ramp_.workspace.at(256);
+  expect_both_refused("overlaps the workspace");
+}
+
 // q has 5 tokens and k has 7.
 class PackedRun : public testing::Test {
  protected:
@@ -134,6 +201,23 @@ TEST_F(PackedRun, NamesAnOffsetOutsideTheTensor) {
 TEST_F(PackedRun, NamesAnOffsetThatDecreases) {
   q_offsets_ = {0, 4, 3};
   expect_refusal(ramp_, "q_offsets[2] is 3, but must not be less than the 4 before it");
+}
+
+TEST_F(PackedRun, NamesASequenceThatOutrunsABias) {
+  Problem problem = with_key_lengths();
+  problem.bias = compact(kFloat, {1, 1, 3, 3});
+  const std::vector<float> bias(9);
+  Ramp ramp(problem);
+  ramp.arguments.q_offsets = q_offsets_.data();
+  ramp.arguments.k_offsets = k_offsets_.data();
+  ramp.arguments.k_lengths = k_lengths_.data();
+  ramp.arguments.bias = bias.data();
+  expect_refusal(
+      ramp,
+      "sequence 1 has 4 tokens of k, but a mask, bias or result over the scores holds only 3");
+  k_lengths_[1] = 3;
+  ramp.run();
+  EXPECT_FLOAT_EQ(ramp.out.back(), 5);
 }
 
 TEST_F(PackedRun, NamesALengthThatDoesNotFit) {

@@ -16,17 +16,6 @@ using testing::FloatEq;
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 constexpr int64_t kSmallest = std::numeric_limits<int64_t>::min();
 
-auto planning(const Problem& problem) {
-  return [problem] { const Plan plan(problem); };
-}
-
-template <class Field>
-auto planning(Problem problem, Field fulmen_problem::*field,
-              const std::type_identity_t<Field>& value) {
-  problem.*field = value;
-  return planning(problem);
-}
-
 using P = fulmen_problem;
 
 TEST(Problem, UnknownEnumeratorsAreRefused) {
@@ -34,8 +23,8 @@ TEST(Problem, UnknownEnumeratorsAreRefused) {
   EXPECT_THAT(planning(forward_problem(), &P::device, -1), Refuses("device is -1"));
   EXPECT_THAT(planning(forward_problem(), &P::left, {3, 0}), Refuses("left.anchor is 3"));
   Problem problem = forward_problem();
-  problem.k.dtype = 9;
-  EXPECT_THAT(planning(problem), Refuses("k.dtype is 9"));
+  problem.k.dtype = 11;
+  EXPECT_THAT(planning(problem), Refuses("k.dtype is 11"));
 }
 
 TEST(Problem, FieldsThatWouldHaveNoEffectAreRefused) {
@@ -222,7 +211,7 @@ TEST(Problem, PackingComesWhole) {
   EXPECT_THAT(planning(batched), Refuses("q has a batch of 2"));
 }
 
-TEST(Problem, KeyRangesBroadcastOverBatchAndQueries) {
+TEST(Problem, KeyRangesBroadcastOverBatchHeadsAndQueries) {
   const auto with_ranges = [](std::initializer_list<int64_t> shape) {
     return planning(forward_problem(), &P::key_ranges, compact(FULMEN_INT32, shape));
   };
@@ -230,8 +219,9 @@ TEST(Problem, KeyRangesBroadcastOverBatchAndQueries) {
   EXPECT_NO_THROW(with_ranges({1, 1, 5, 2})());
   EXPECT_THAT(with_ranges({3, 1, 5, 2}), Refuses("key_ranges has shape [3, 1, 5, 2]"));
   EXPECT_THAT(with_ranges({2, 1, 7, 2}), Refuses("key_ranges has shape [2, 1, 7, 2]"));
-  EXPECT_THAT(with_ranges({2, 1, 5, 4}), Refuses("key_ranges has shape [2, 1, 5, 4]"));
-  EXPECT_THAT(with_ranges({2, 4, 5, 2}), Refuses("differ by head", FULMEN_UNSUPPORTED));
+  EXPECT_NO_THROW(with_ranges({2, 4, 5, 4})());
+  EXPECT_THAT(with_ranges({2, 1, 5, 3}), Refuses("its last axis must have extent 2 or 4"));
+  EXPECT_THAT(with_ranges({2, 2, 5, 2}), Refuses("extent 1 or 4, the number of heads"));
 }
 
 TEST(Problem, ScaleMustBeFinite) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <limits>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "fulmen/fulmen.hpp"
@@ -91,6 +92,18 @@ struct Ramp {
   std::vector<std::byte> workspace;
   Arguments arguments;
 };
+
+// A function that plans the problem, with one field changed if that is given.
+inline auto planning(const Problem& problem) {
+  return [problem] { const Plan plan(problem); };
+}
+
+template <class Field>
+auto planning(Problem problem, Field fulmen_problem::*field,
+              const std::type_identity_t<Field>& value) {
+  problem.*field = value;
+  return planning(problem);
+}
 
 // Matches a function that throws an Error with this status and these words in its message.
 inline auto Refuses(const std::string& words, fulmen_status status = FULMEN_INVALID_ARGUMENT) {

@@ -63,8 +63,8 @@ void break_a_rule(Dice& dice, Problem& p) {
        [&] { p.device = awkward_word_outside(dice, 0, 1); },
        [&] { p.device_index = awkward_word_outside(dice, 0, 1); },
        [&] { p.threads = awkward_word_outside(dice, 0, kLargest); },
-       [&] { any.dtype = awkward_word_outside(dice, 0, 4); },
-       [&] { any.dtype = any.dtype % 4 + 1; },
+       [&] { any.dtype = awkward_word_outside(dice, 0, 10); },
+       [&] { any.dtype = FULMEN_INT64; },
        [&] {
          any.rank = dice.pick<int16_t>({-32768, -1, 0, 2, 5, 32767});
        },
@@ -77,7 +77,7 @@ void break_a_rule(Dice& dice, Problem& p) {
        [&] { output.strides[1] = output.strides[2]; },
        [&] { p.q_offsets = compact(FULMEN_INT32, {9}); },
        [&] {
-         p.key_ranges = compact(FULMEN_INT32, {1, 1, 1, awkward_outside(dice, 2, 2)});
+         p.key_ranges = compact(FULMEN_INT32, {1, 1, 1, awkward_outside(dice, 2, 4)});
        },
        [&] { bound.anchor = awkward_outside(dice, 0, 2); },
        [&] {
@@ -90,9 +90,45 @@ void break_a_rule(Dice& dice, Problem& p) {
        }});
 }
 
+// Each of these breaks one too.
+void break_a_feature(Dice& dice, Problem& p) {
+  fulmen_layout& any = p.*kTensors[present_tensor(dice, p)];
+  const int axis = dice.between(0, any.rank - 1);
+  apply_one(dice, {[&] { any.dtype = awkward_word_outside(dice, 0, 10); },
+                   [&] { any.dtype = any.dtype == FULMEN_INT64 ? FULMEN_INT32 : FULMEN_INT64; },
+                   [&] {
+                     any.rank = static_cast<int16_t>(any.rank + dice.pick({-1, 1, 30000}));
+                   },
+                   [&] { any.shape[axis] = awkward_outside(dice, 0, int64_t{1} << 60); },
+                   [&] {
+                     p.softcap = dice.pick({-1.0F, kNan, INFINITY});
+                   },
+                   [&] { p.alibi = awkward_word_outside(dice, 0, 1); },
+                   [&] {
+                     *dice.pick({&p.bias_scale, &p.bias2_scale}) = dice.pick({kNan, -INFINITY});
+                   },
+                   [&] {
+                     p.dropout = dice.pick<double>({-1e-300, 1.0000001, kNan});
+                   },
+                   [&] { p.origin.anchor = awkward_outside(dice, 0, 2); },
+                   [&] {
+                     *dice.pick({&p.origin.distance, &p.relative_center}) =
+                         awkward_outside(dice, -1'000'000'000, 1'000'000'000);
+                   },
+                   [&] {
+                     *dice.pick({&p.block_queries, &p.block_keys}) =
+                         awkward_word_outside(dice, 0, 1'000'000'000);
+                   },
+                   [&] {
+                     *dice.pick({&p.q_scale_block, &p.k_scale_block, &p.dout_scale_block}) =
+                         awkward_word_outside(dice, 0, kLargest);
+                   }});
+}
+
 // Any field but `size` may get any value, so some mutants are valid.
 void mutate(Dice& dice, Problem& p) {
-  fulmen_layout& layout = p.*kTensors[dice.bits() % kTensors.size()];
+  fulmen_layout& layout =
+      p.*kTensors[dice.one_in(3) ? dice.bits() % kTensors.size() : present_tensor(dice, p)];
   const int axis = dice.between(0, 3);
   const int64_t value = awkward(dice);
   const auto overwrite = [&](size_t bytes) {
@@ -131,8 +167,14 @@ bool plan_and_run(const Problem& problem) {
   EXPECT_STRNE(plan->describe().backend, "");
   if (!Call::is_affordable(problem, *plan)) return false;
   const Call call(problem, *plan);
-  EXPECT_EQ(fulmen_plan_run(plan->get(), &call.arguments), FULMEN_OK) << fulmen_last_error();
-  return true;
+  fulmen_status status = FULMEN_OK;
+  if (problem.has_tile_map != 0) status = fulmen_plan_build_tile_map(plan->get(), &call.arguments);
+  if (status == FULMEN_OK) status = fulmen_plan_run(plan->get(), &call.arguments);
+  // A mutant's bias may be shorter than the sequences that the call makes up.
+  if (status != FULMEN_OK) {
+    EXPECT_THAT(fulmen_last_error(), testing::HasSubstr("holds only"));
+  }
+  return status == FULMEN_OK;
 }
 
 void for_each_seed(uint32_t seeds, const std::function<void(Dice&)>& trial) {
@@ -147,8 +189,10 @@ void for_each_seed(uint32_t seeds, const std::function<void(Dice&)>& trial) {
 TEST_P(EachDevice, ADescriptionThatBreaksARuleIsRefused) {
   for_each_seed(5000, [&](Dice& dice) {
     Problem problem = valid_problem(dice, small_shape(dice), GetParam());
+    const bool has_features = dice.one_in(2);
+    if (has_features) add_features(dice, problem);
     ASSERT_NO_THROW(Plan{problem});
-    break_a_rule(dice, problem);
+    has_features ? break_a_feature(dice, problem) : break_a_rule(dice, problem);
     fulmen_plan* plan = nullptr;
     expect_refusal(fulmen_plan_create(&problem, &plan));
     EXPECT_EQ(plan, nullptr);
@@ -160,6 +204,7 @@ TEST_P(EachDevice, AMutatedDescriptionIsRefusedOrRuns) {
   int runs = 0;
   for_each_seed(kSeeds, [&](Dice& dice) {
     Problem problem = valid_problem(dice, small_shape(dice), GetParam());
+    if (dice.one_in(2)) add_features(dice, problem);
     for (int count = dice.between(1, 5); count > 0; --count) mutate(dice, problem);
     runs += plan_and_run(problem) ? 1 : 0;
   });
@@ -188,6 +233,7 @@ TEST_P(EachDevice, ExtremeSizesAreRefusedOrPlanned) {
     if (p.q_offsets.dtype != FULMEN_ABSENT && p.q_lengths.dtype == FULMEN_ABSENT) {
       p.q_offsets.shape[0] = p.k_offsets.shape[0] = extent() + 1;
     }
+    if (shape.heads <= 1'000'000'000 && dice.one_in(2)) add_features(dice, p);
     if (dice.one_in(3)) *dice.pick({&p.left, &p.right}) = fulmen_bound{FULMEN_BOTTOM_RIGHT, 0};
     if (p.left.anchor != FULMEN_UNBOUNDED && dice.one_in(2)) p.left.distance = awkward(dice);
     if (p.right.anchor != FULMEN_UNBOUNDED && dice.one_in(2)) p.right.distance = awkward(dice);
@@ -205,6 +251,7 @@ TEST_P(EachDevice, ExtremeSizesAreRefusedOrPlanned) {
 // Each of these breaks a rule of fulmen.h too.
 void break_the_arguments(Dice& dice, const Problem& p, Arguments& a) {
   const size_t tensor = present_tensor(dice, p);
+  const bool has_bytes = (p.*kTensors[tensor]).dtype >= FULMEN_BOOL;
   const bool is_cpu = p.device == FULMEN_CPU;
   void*& output = p.pass == FULMEN_FORWARD ? a.out : *dice.pick({&a.dq, &a.dk, &a.dv});
   const auto wrong_device = [&] {
@@ -223,9 +270,11 @@ void break_the_arguments(Dice& dice, const Problem& p, Arguments& a) {
     return;
   }
   if (a.workspace_bytes > 0 && dice.one_in(4)) {
-    apply_one(dice, {[&] { a.workspace = nullptr; },
-                     [&] { a.workspace_bytes = dice.bits() % a.workspace_bytes; },
-                     [&] { set_pointer(a, tensor, static_cast<char*>(a.workspace) + 256); }});
+    const uintptr_t to_aligned = -reinterpret_cast<uintptr_t>(a.workspace) % 256;
+    apply_one(dice,
+              {[&] { a.workspace = nullptr; },
+               [&] { a.workspace_bytes = dice.bits() % a.workspace_bytes; },
+               [&] { set_pointer(a, tensor, static_cast<char*>(a.workspace) + to_aligned); }});
     return;
   }
   apply_one(dice, {wrong_device,
@@ -233,18 +282,20 @@ void break_the_arguments(Dice& dice, const Problem& p, Arguments& a) {
                      a.size = dice.pick<size_t>({0, 8, 16, sizeof a - 1, size_t{1} << 40});
                    },
                    [&] { set_pointer(a, tensor, nullptr); },
-                   [&] { set_pointer(a, tensor, pointer_of(a, tensor) + 1); },
+                   [&] { set_pointer(a, tensor, has_bytes ? nullptr : pointer_of(a, tensor) + 1); },
                    [&] {
                      output = const_cast<void*>(dice.pick({a.q, a.k, a.v}));
                    },
                    [&] { a.dlse = p.dlse.dtype == FULMEN_ABSENT ? a.lse : nullptr; },
                    [&] { a.status = reinterpret_cast<int32_t*>(uintptr_t{2}); },
+                   [&] { a.tile_map = reinterpret_cast<void*>(uintptr_t{8}); },
                    [&] { a.parallel_context = &a; }});
 }
 
 TEST_P(EachDevice, ArgumentsThatBreakARuleAreRefusedAndNothingIsWritten) {
   for_each_seed(3000, [&](Dice& dice) {
-    const Problem problem = valid_problem(dice, small_shape(dice), GetParam());
+    Problem problem = valid_problem(dice, small_shape(dice), GetParam());
+    if (dice.one_in(2)) add_features(dice, problem);
     const Plan plan(problem);
     Call call(problem, plan);
     break_the_arguments(dice, problem, call.arguments);
@@ -252,6 +303,29 @@ TEST_P(EachDevice, ArgumentsThatBreakARuleAreRefusedAndNothingIsWritten) {
     EXPECT_EQ(fulmen_plan_run(plan.get(), &call.arguments), FULMEN_INVALID_ARGUMENT);
     EXPECT_TRUE(call.memory == before);
     EXPECT_THAT(stand_in_state()->launches, testing::IsEmpty());
+  });
+}
+
+// The sanitizers see every access, since each buffer is an allocation of its own.
+TEST(Garbage, InMasksAndTileMapsStaysInBounds) {
+  for_each_seed(300, [&](Dice& dice) {
+    Shape shape = small_shape(dice);
+    if (dice.one_in(8)) shape = {1, 70, 130, 2, 1, 3, 3};
+    Problem problem = valid_problem(dice, shape, FULMEN_CPU);
+    add_features(dice, problem);
+    const Plan plan(problem);
+    Call call(problem, plan);
+    const auto scramble = [&](std::vector<char>& bytes) {
+      for (size_t i = 0; i + 4 <= bytes.size(); i += 4) {
+        const auto word = dice.one_in(2) ? static_cast<uint32_t>(awkward(dice)) : dice.bits();
+        std::memcpy(&bytes[i], &word, sizeof word);
+      }
+    };
+    // The offsets and lengths, which the CPU checks, come just before key_ranges.
+    for (size_t i = kPlainTensors - 1; i < kTensors.size(); ++i) scramble(call.memory.at(i));
+    if (problem.has_tile_map != 0) plan.build_tile_map(call.arguments);
+    if (dice.one_in(2)) scramble(call.tile_map);
+    EXPECT_NO_THROW(plan.run(call.arguments));
   });
 }
 

@@ -7,16 +7,19 @@
 namespace fulmen::test {
 namespace {
 
-constexpr size_t kFirstPointer = offsetof(fulmen_arguments, q);
-static_assert(offsetof(fulmen_arguments, workspace) ==
-                  kFirstPointer + kTensors.size() * sizeof(void*),
-              "A new tensor needs its place in kTensors.");
-
-int64_t element_bytes(const fulmen_layout& layout) {
-  return layout.dtype == FULMEN_FLOAT16 || layout.dtype == FULMEN_BFLOAT16 ? 2 : 4;
+// The pointers lie in four runs.
+size_t offset_of(size_t tensor) {
+  using A = fulmen_arguments;
+  constexpr size_t kSize = sizeof(void*);
+  static_assert(offsetof(A, weights) + (kTensors.size() - 29) * kSize == sizeof(A),
+                "A new tensor needs its place in kTensors.");
+  if (tensor < kPlainTensors) return offsetof(A, q) + tensor * kSize;
+  if (tensor < 21) return offsetof(A, hidden_queries) + (tensor - kPlainTensors) * kSize;
+  if (tensor < 29) return offsetof(A, alibi_slopes) + (tensor - 21) * kSize;
+  return offsetof(A, weights) + (tensor - 29) * kSize;
 }
 
-// The elements that lie before the first, and those from the lowest to the highest.
+// The bytes that lie before the first element, and those from the lowest to the highest.
 struct Extent {
   int64_t before = 0;
   int64_t all = 0;
@@ -31,7 +34,16 @@ Extent extent_of(const fulmen_layout& layout) {
     extent.before += std::max<int64_t>(-reach, 0);
     extent.all += std::abs(reach);
   }
-  return extent;
+  if (layout.dtype == FULMEN_BIT) {
+    const int64_t before = (extent.before + 7) / 8;
+    return {before, before + (extent.all - extent.before + 7) / 8};
+  }
+  // Held below overflow. No test can afford that much.
+  const auto bytes = [&](int64_t elements) {
+    constexpr std::array kBytes{0, 2, 2, 4, 4, 8, 1, 0, 1, 1, 1};
+    return std::min(elements, int64_t{1} << 50) * kBytes.at(layout.dtype);
+  };
+  return {bytes(extent.before), bytes(extent.all)};
 }
 
 int32_t& entry(const int32_t* list, const fulmen_layout& layout, int64_t n) {
@@ -55,15 +67,13 @@ void pack(int64_t tokens, const fulmen_layout& offsets_layout, const int32_t* of
 
 char* pointer_of(const fulmen_arguments& arguments, size_t tensor) {
   char* pointer = nullptr;
-  std::memcpy(&pointer,
-              reinterpret_cast<const char*>(&arguments) + kFirstPointer + tensor * sizeof pointer,
+  std::memcpy(&pointer, reinterpret_cast<const char*>(&arguments) + offset_of(tensor),
               sizeof pointer);
   return pointer;
 }
 
 void set_pointer(fulmen_arguments& arguments, size_t tensor, const void* pointer) {
-  std::memcpy(reinterpret_cast<char*>(&arguments) + kFirstPointer + tensor * sizeof pointer,
-              &pointer, sizeof pointer);
+  std::memcpy(reinterpret_cast<char*>(&arguments) + offset_of(tensor), &pointer, sizeof pointer);
 }
 
 Shape small_shape(Dice& dice) {
@@ -94,6 +104,78 @@ Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device) {
   return p;
 }
 
+void add_features(Dice& dice, Problem& p) {
+  const int rarity = dice.pick({2, 5});
+  const bool is_backward = p.pass == FULMEN_BACKWARD;
+  const int64_t sequences =
+      p.q_offsets.dtype == FULMEN_ABSENT ? p.q.shape[0] : p.q_offsets.shape[0] - 1;
+  const int64_t queries = p.q.shape[1];
+  const int64_t keys = p.k.shape[1];
+  const int64_t heads = p.q.shape[2];
+  const auto on = [&] { return dice.one_in(rarity); };
+  const auto or_one = [&](int64_t extent) { return dice.one_in(3) ? 1 : extent; };
+  const auto any_float = [&] { return static_cast<fulmen_dtype>(dice.between(1, 3)); };
+  const auto over_scores = [&](fulmen_dtype dtype) {
+    return compact(dtype, {or_one(sequences), or_one(heads), or_one(queries), or_one(keys)});
+  };
+  const auto ranges = [&](int64_t tokens) {
+    return compact(FULMEN_INT32,
+                   {or_one(p.q.shape[0]), or_one(heads), or_one(tokens), dice.pick({2, 4})});
+  };
+  const auto with_gradient = [&](fulmen_layout& input, fulmen_layout& gradient,
+                                 const fulmen_layout& layout) {
+    input = layout;
+    if (is_backward && dice.one_in(2)) gradient = layout;
+  };
+  if (on()) p.key_ranges = ranges(queries);
+  if (on()) p.hidden_queries = ranges(keys);
+  if (on()) p.mask = over_scores(dice.pick({FULMEN_BOOL, FULMEN_BIT}));
+  if (on()) {
+    p.block_queries = dice.pick({1, 3, 64, 1'000'000'000});
+    p.block_keys = dice.pick({1, 32, 96, 1'000'000'000});
+    p.blocks = compact(FULMEN_INT32, {or_one(sequences), or_one(heads),
+                                      (queries + p.block_queries - 1) / p.block_queries,
+                                      (keys + p.block_keys - 1) / p.block_keys});
+    if (p.block_keys % 32 == 0 && std::max(p.block_queries, p.block_keys) < 100) {
+      p.block_bits = compact(FULMEN_INT32, {3, p.block_queries, p.block_keys / 32});
+    }
+  }
+  p.has_tile_map = dice.between(0, 1);
+  if (on()) p.softcap = dice.pick({1e-40F, 30.0F, 3e38F});
+  if (on()) p.alibi_slopes = compact(kFloat, {or_one(sequences), or_one(heads)});
+  if (on()) with_gradient(p.bias, p.dbias, over_scores(any_float()));
+  if (on()) with_gradient(p.bias2, p.dbias2, over_scores(any_float()));
+  if (on()) {
+    with_gradient(p.relative_bias, p.drelative_bias,
+                  compact(any_float(), {or_one(sequences), or_one(heads), dice.pick({1, 9})}));
+    p.relative_center = dice.pick({-1'000'000'000, 4, 1'000'000'000});
+    p.origin = {dice.between(0, 2), dice.pick({-1'000'000'000, 0, 1'000'000'000})};
+    if (dice.one_in(2)) p.position_offsets = compact(FULMEN_INT32, {sequences});
+  }
+  if (on()) with_gradient(p.sinks, p.dsinks, compact(kFloat, {heads}));
+  if (on()) {
+    p.dropout = dice.pick({1e-300, 0.5, 1.0});
+    if (dice.one_in(3)) {
+      p.dropout_mask = over_scores(dice.pick({FULMEN_BOOL, FULMEN_BIT}));
+    } else if (dice.one_in(2)) {
+      p.dropout_seed = compact(FULMEN_INT64, {2});
+    }
+  }
+  if (!is_backward && on()) p.weights = over_scores(any_float());
+  if (dice.one_in(5)) {
+    p.q.dtype = p.k.dtype = p.v.dtype = dice.between(FULMEN_FLOAT8_E4M3, FULMEN_HIFLOAT8);
+    p.q_scales = compact(kFloat, {or_one(sequences), or_one(heads), 1});
+    p.k_scale_block = 4;
+    p.k_scales = compact(kFloat, {1, 1, (keys + 3) / 4});
+  }
+  if (dice.one_in(5)) {
+    p.q_tail = p.q;
+    p.k_tail = p.k;
+    p.dq_tail = p.dq;
+    p.dk_tail = p.dk;
+  }
+}
+
 bool Call::is_affordable(const fulmen_problem& p, const Plan& plan) {
   if (p.device == FULMEN_CUDA) return true;
   constexpr int64_t kLimit = 1 << 20;
@@ -104,18 +186,22 @@ bool Call::is_affordable(const fulmen_problem& p, const Plan& plan) {
   }
   const int64_t sequences = p.q_offsets.dtype == FULMEN_ABSENT ? 0 : p.q_offsets.shape[0];
   return work <= 4 * kLimit && sequences <= kLimit && plan.workspace_bytes() <= 16 * kLimit &&
-         std::ranges::all_of(kTensors,
-                             [&](auto tensor) { return extent_of(p.*tensor).all <= kLimit; });
+         plan.tile_map_bytes() <= kLimit && std::ranges::all_of(kTensors, [&](auto tensor) {
+           return extent_of(p.*tensor).all <= 4 * kLimit;
+         });
 }
 
 Call::Call(const fulmen_problem& p, const Plan& plan) {
   arguments.workspace_bytes = plan.workspace_bytes();
+  if (p.has_tile_map != 0) arguments.tile_map_bytes = plan.tile_map_bytes();
   if (p.device == FULMEN_CUDA) {
     for (size_t i = 0; i < kTensors.size(); ++i) {
       if (extent_of(p.*kTensors[i]).all == 0) continue;
       set_pointer(arguments, i, reinterpret_cast<void*>((i + 1) << 47));
     }
     arguments.workspace = reinterpret_cast<void*>(uintptr_t{1} << 56);
+    if (arguments.tile_map_bytes > 0)
+      arguments.tile_map = reinterpret_cast<void*>(uintptr_t{1} << 58);
     return;
   }
   for (size_t i = 0; i < kTensors.size(); ++i) {
@@ -123,11 +209,13 @@ Call::Call(const fulmen_problem& p, const Plan& plan) {
     const Extent extent = extent_of(layout);
     if (extent.all == 0) continue;
     // Of every float type a small value, and as int32 a large one.
-    memory[i].assign(extent.all * element_bytes(layout), 0x3c);
-    set_pointer(arguments, i, memory[i].data() + extent.before * element_bytes(layout));
+    memory[i].assign(extent.all, 0x3c);
+    set_pointer(arguments, i, memory[i].data() + extent.before);
   }
   workspace_.assign(arguments.workspace_bytes, static_cast<char>(0xff));
   arguments.workspace = workspace_.data();
+  tile_map.assign(arguments.tile_map_bytes, 0x3c);
+  arguments.tile_map = tile_map.data();
   if (arguments.key_ranges != nullptr) *const_cast<int32_t*>(arguments.key_ranges) = 0;
   if (arguments.q_offsets != nullptr) {
     pack(p.q.shape[1], p.q_offsets, arguments.q_offsets, p.q_lengths, arguments.q_lengths);

@@ -13,13 +13,49 @@ namespace fulmen::test {
 using conformance::Dice;
 
 // In the order of their pointers in fulmen_arguments.
-inline constexpr std::array kTensors{
-    &fulmen_problem::q,         &fulmen_problem::k,         &fulmen_problem::v,
-    &fulmen_problem::out,       &fulmen_problem::lse,       &fulmen_problem::row_max,
-    &fulmen_problem::row_sum,   &fulmen_problem::dout,      &fulmen_problem::dlse,
-    &fulmen_problem::dq,        &fulmen_problem::dk,        &fulmen_problem::dv,
-    &fulmen_problem::q_offsets, &fulmen_problem::k_offsets, &fulmen_problem::q_lengths,
-    &fulmen_problem::k_lengths, &fulmen_problem::key_ranges};
+inline constexpr std::array kTensors{&fulmen_problem::q,
+                                     &fulmen_problem::k,
+                                     &fulmen_problem::v,
+                                     &fulmen_problem::out,
+                                     &fulmen_problem::lse,
+                                     &fulmen_problem::row_max,
+                                     &fulmen_problem::row_sum,
+                                     &fulmen_problem::dout,
+                                     &fulmen_problem::dlse,
+                                     &fulmen_problem::dq,
+                                     &fulmen_problem::dk,
+                                     &fulmen_problem::dv,
+                                     &fulmen_problem::q_offsets,
+                                     &fulmen_problem::k_offsets,
+                                     &fulmen_problem::q_lengths,
+                                     &fulmen_problem::k_lengths,
+                                     &fulmen_problem::key_ranges,
+                                     &fulmen_problem::hidden_queries,
+                                     &fulmen_problem::mask,
+                                     &fulmen_problem::blocks,
+                                     &fulmen_problem::block_bits,
+                                     &fulmen_problem::alibi_slopes,
+                                     &fulmen_problem::bias,
+                                     &fulmen_problem::bias2,
+                                     &fulmen_problem::relative_bias,
+                                     &fulmen_problem::position_offsets,
+                                     &fulmen_problem::sinks,
+                                     &fulmen_problem::dropout_seed,
+                                     &fulmen_problem::dropout_mask,
+                                     &fulmen_problem::weights,
+                                     &fulmen_problem::dbias,
+                                     &fulmen_problem::dbias2,
+                                     &fulmen_problem::drelative_bias,
+                                     &fulmen_problem::dsinks,
+                                     &fulmen_problem::q_tail,
+                                     &fulmen_problem::k_tail,
+                                     &fulmen_problem::dq_tail,
+                                     &fulmen_problem::dk_tail,
+                                     &fulmen_problem::q_scales,
+                                     &fulmen_problem::k_scales,
+                                     &fulmen_problem::v_scales,
+                                     &fulmen_problem::dout_scales};
+constexpr size_t kPlainTensors = 17;  // They come first.
 
 char* pointer_of(const fulmen_arguments& arguments, size_t tensor);
 void set_pointer(fulmen_arguments& arguments, size_t tensor, const void* pointer);
@@ -29,6 +65,9 @@ Shape small_shape(Dice& dice);
 
 // Either pass, with any of the optional features that the shape allows.
 Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device);
+
+// Adds masks, terms, dropout, results, tails or 8-bit types to a valid problem.
+void add_features(Dice& dice, Problem& p);
 
 // The arguments of a problem that a plan has accepted. On the CPU each buffer is an allocation of
 // its own that ends with its last element. On a GPU the addresses are of no host memory.
@@ -43,6 +82,7 @@ class Call {
 
   Arguments arguments;
   std::array<std::vector<char>, kTensors.size()> memory;
+  std::vector<char> tile_map;
 
  private:
   std::vector<char> workspace_;
