@@ -2,44 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <span>
+#include <functional>
+
+#include "conformance/features.hpp"
 
 namespace fulmen::conformance {
 namespace {
-
-// Head dims up to `qk` and `v`, too wide for the class before.
-struct Kind {
-  bool is_fp32;
-  int qk;
-  int v;
-  int narrower;  // The widest QK dim of the class before.
-};
-
-// The Hopper kernels take the first four, and the portable ones the first eight. The rest leave the
-// CPU's budget to long sequences.
-constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
-                                             {false, 128, 128, 64},
-                                             {false, 192, 128, 128},
-                                             {false, 256, 256, 192},
-                                             {true, 64, 64, 0},
-                                             {false, 1024, 1024, 256},
-                                             {true, 1024, 1024, 128},
-                                             {true, 128, 128, 64},
-                                             {true, 20, 20, 0},
-                                             {false, 20, 20, 0},
-                                             {true, 6, 6, 0}});
-
-std::span<const Kind> kinds_of(Backend backend) {
-  if (backend == Backend::kCpu) return kKinds;
-  return std::span(kKinds).first(backend == Backend::kHopper ? 4 : 8);
-}
-
-enum Feature { kHalf = 1, kPacked = 2, kRanges = 4, kDeterministic = 8, kNoPositiveScale = 16 };
-constexpr int kFeatureSets = 32;
-
-// Each kind walks through all sets of features, from a start of its own.
-constexpr std::array kFirstFeatures{kRanges | kDeterministic, kHalf | kPacked,
-                                    kPacked | kDeterministic | kNoPositiveScale, kHalf | kRanges};
 
 void draw_dims(Dice& dice, const Kind& kind, Case& c) {
   const auto dim = [&](int above, int most) {
@@ -87,7 +55,7 @@ constexpr auto kShapes = std::to_array<Shape>({
 });
 // clang-format on
 
-bool is_affordable(const Case& c, Sizes sizes) {
+bool is_affordable(const Case& c, const Variant& variant, Sizes sizes) {
   const double heads = 1.0 * c.batch * c.heads;
   const double dims = c.qk_dim + c.v_dim;
   if (sizes == Sizes::kEmulator) {
@@ -99,8 +67,11 @@ bool is_affordable(const Case& c, Sizes sizes) {
   }
   // Roughly the nanoseconds that the tensors and the reference take.
   const double rows = heads * c.queries + 1.0 * c.batch * c.kv_heads * c.keys;
-  const double cost = heads * c.queries * c.keys * (dims + 40) + 50 * rows * dims;
-  return cost <= (sizes == Sizes::kCpu ? 3e7 : 4e8);
+  const auto features = static_cast<double>(
+      std::count_if(variant.begin() + kSoftcap, variant.end(), std::identity{}) +
+      (variant[kMasks] == kMapped ? 1 : 0));
+  const double cost = heads * c.queries * c.keys * (dims + 40 + 60 * features) + 50 * rows * dims;
+  return cost <= (sizes == Sizes::kCpu ? 3e7 : 3e8);
 }
 
 const Shape& draw_shape(Dice& dice) {
@@ -110,18 +81,18 @@ const Shape& draw_shape(Dice& dice) {
   }
 }
 
-void draw_sizes(Dice& dice, const Kind& kind, bool packed, Sizes sizes, Case& c) {
+void draw_sizes(Dice& dice, const Variant& variant, Sizes sizes, int fewest_keys, Case& c) {
   for (;;) {
     const Shape& shape = draw_shape(dice);
     for (int attempt = 0; attempt < 20; ++attempt) {
-      draw_dims(dice, kind, c);
-      c.batch = packed ? 1 : dice.between(shape.batch.least, shape.batch.most);
+      draw_dims(dice, variant.kind(), c);
+      c.batch = variant[kPacked] != 0 ? 1 : dice.between(shape.batch.least, shape.batch.most);
       c.queries = draw_length(dice, shape.queries.least, shape.queries.most);
       c.keys = draw_length(dice, shape.keys.least, shape.keys.most);
       if (shape.keys.least == shape.queries.least && dice.one_in(3)) c.keys = c.queries;
       c.kv_heads = dice.between(shape.kv_heads.least, shape.kv_heads.most);
       c.heads = c.kv_heads * dice.between(shape.group.least, shape.group.most);
-      if (is_affordable(c, sizes)) return;
+      if (c.keys >= fewest_keys && is_affordable(c, variant, sizes)) return;
     }
   }
 }
@@ -189,15 +160,18 @@ void draw_band(Dice& dice, int keys, Case& c) {
   }
 }
 
-void draw_scores(Dice& dice, bool is_positive, Case& c) {
+void draw_scores(Dice& dice, const Variant& variant, Case& c) {
+  const bool is_positive = variant[kNoPositiveScale] == 0;
   const float sign = is_positive ? 1 : -1;
   const float usual = 1 / std::sqrt(static_cast<float>(c.qk_dim));
   if (dice.one_in(6)) {
     // Either large scores that lie close together, or scores so far apart that only ties share
-    // weight. fp16 has no room for the gradients of a huge scale. lse alone would lose the sum.
+    // weight. fp16 has no room for the gradients of a huge scale, nor fp32 for terms beside it. lse
+    // alone would lose the sum.
     const bool is_steep = dice.one_in(3);
     const int exponent =
-        is_steep ? dice.between(1, c.dtype == FULMEN_FLOAT16 ? 3 : 70) : std::ilogb(usual);
+        is_steep ? dice.between(1, c.dtype == FULMEN_FLOAT16 || variant.has_added_terms() ? 3 : 70)
+                 : std::ilogb(usual);
     c.scale = std::ldexp(sign, exponent);
     c.score_shift = is_steep ? 0 : dice.pick({1 << 9, -(1 << 12), 1 << 15, -(1 << 17)});
     return;
@@ -212,32 +186,24 @@ void draw_scores(Dice& dice, bool is_positive, Case& c) {
 
 }  // namespace
 
-int count_variants(Backend backend) {
-  return static_cast<int>(kinds_of(backend).size()) * kFeatureSets;
-}
-
-Case draw_case(Backend backend, Sizes sizes, int variant, uint32_t seed) {
-  const std::span<const Kind> kinds = kinds_of(backend);
-  const size_t place = variant % kinds.size();
-  const Kind& kind = kinds[place];
+Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   Dice dice(seed);
-  // Only the Hopper kernels are compiled for each feature. The others can meet all in one variant.
-  const size_t features = backend == Backend::kHopper
-                              ? kFirstFeatures.at(place) ^ (variant / kinds.size())
-                              : (dice.bits() & ~kHalf) | ((variant / kinds.size() + place) & kHalf);
-  const auto has = [&](Feature feature) { return (features & feature) != 0; };
-
-  Case c{.dtype = kind.is_fp32 ? FULMEN_FLOAT32
-                  : has(kHalf) ? FULMEN_FLOAT16
-                               : FULMEN_BFLOAT16,
-         .deterministic = has(kDeterministic),
+  const Variant variant = vary(dice, backend, variants_of(backend).at(number));
+  Case c{.dtype = variant.kind().is_fp32 ? FULMEN_FLOAT32
+                  : variant[kHalf] != 0  ? FULMEN_FLOAT16
+                                         : FULMEN_BFLOAT16,
+         .deterministic = variant[kDeterministic] != 0,
          .seed = dice.bits()};
-  draw_sizes(dice, kind, has(kPacked), sizes, c);
-  if (has(kPacked)) draw_sequences(dice, sizes, c);
+  // A lone tile of keys takes Hopper's deterministic kernel, which would be one more to compile.
+  const bool needs_two_tiles =
+      backend == Backend::kHopper && !variant.is_plain() && !c.deterministic;
+  draw_sizes(dice, variant, sizes, needs_two_tiles ? 129 : 0, c);
+  if (variant[kPacked] != 0) draw_sequences(dice, sizes, c);
   const int keys = c.keys / std::max(static_cast<int>(c.k_offsets.size()) - 1, 1);
-  if (has(kRanges)) draw_ranges(dice, keys, c);
+  if (variant[kMasks] == kRanges) draw_ranges(dice, keys, c);
   draw_band(dice, keys, c);
-  draw_scores(dice, !has(kNoPositiveScale), c);
+  draw_scores(dice, variant, c);
+  draw_features(dice, variant, c);
   c.has_dlse = dice.one_in(2);
   c.saved = dice.one_in(12) ? Saved::kNone : dice.pick({Saved::kAll, Saved::kWhatBackwardReads});
   c.mixed_storage = dice.one_in(2);

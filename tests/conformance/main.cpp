@@ -23,6 +23,7 @@ constexpr const char* kUsage = R"(usage: conformance [NAME=VALUE...]
   first=0           the first problem's seed
   problems=N        for each back end
   variants=N,N,...  draw only from these, so that fewer kernels are compiled
+  skip=N,N,...      leave out the problems of these variants
   sizes=NAME        cpu, emulator or gpu: how large a problem may be; by default what runs it
   jobs=N            threads; by default one for each core
   time_limit=N      seconds for one step of one problem; 30 on a real GPU, and otherwise 300
@@ -89,6 +90,7 @@ Suite read_suite(Options options, const std::string& name, int device, const cha
               .device = device,
               .sizes = sizes,
               .variants = read_variants(options, backend),
+              .skipped = options.list<int>("skip"),
               .first = options.count("first", 0),
               .problems = options.count("problems", default_problems(backend)),
               .jobs = options.count("jobs", count_cores()),

@@ -20,7 +20,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kFailuresShown = 20;
+// Of each variant, so that one broken kernel does not hide the others.
+constexpr int kFailuresShown = 2;
+constexpr auto kProgressPeriod = std::chrono::seconds(5);
 
 void require(bool holds, const std::string& otherwise) {
   if (!holds) throw std::runtime_error(otherwise);
@@ -53,14 +55,17 @@ class Runner {
       while (working_ > 0) {
         std::this_thread::sleep_for(std::chrono::milliseconds(50));
         exit_if_hung();
+        print_progress();
       }
     }
     summarise();
-    return passed_ == suite_.problems;
+    return passed_ > 0 && passed_ + skipped_ == suite_.problems;
   }
 
  private:
   struct Step {
+    bool is_running() const { return name.starts_with("running"); }
+
     std::string name;
     Clock::time_point start;
   };
@@ -76,24 +81,33 @@ class Runner {
   void work() {
     for (int i = next_++; i < suite_.problems && !is_device_lost_; i = next_++) {
       const int number = suite_.first + i;
+      if (std::ranges::count(suite_.skipped, variant_of(number)) > 0) {
+        ++skipped_;
+        continue;
+      }
       std::string fault;
       try {
         check(number);
       } catch (const std::exception& error) {
         fault = error.what();
       }
-      const std::lock_guard lock(mutex_);
-      if (fault.empty()) {
-        ++passed_;
-        if (suite_.verbose) std::cout << number << " passed: " << case_of(number) << std::endl;
-      } else if (is_device_lost_ && !steps_[number].name.starts_with("running")) {
-        // Another problem's fault ended this one.
-      } else if (++failed_ <= kFailuresShown || suite_.verbose || is_device_lost_) {
-        report(number, fault);
-      }
-      steps_.erase(number);
+      finish(number, fault);
     }
     --working_;
+  }
+
+  void finish(int number, const std::string& fault) {
+    const std::lock_guard lock(mutex_);
+    if (fault.empty()) {
+      ++passed_;
+      if (suite_.verbose) std::cout << number << " passed: " << case_of(number) << std::endl;
+    } else if (is_device_lost_ && !steps_[number].is_running()) {
+      return;  // Another problem's fault ended this one, which stays unfinished.
+    } else {
+      report(number, fault);
+      if (is_device_lost_) fatal_.push_back(variant_of(number));
+    }
+    steps_.erase(number);
   }
 
   void begin(int number, const std::string& step) {
@@ -168,8 +182,11 @@ class Runner {
     return info.kernel;
   }
 
-  // The next two need mutex_.
+  // The next three need mutex_.
   void report(int number, const std::string& fault) {
+    ++failed_;
+    const bool is_new = ++failures_[variant_of(number)] <= kFailuresShown;
+    if (!is_new && !suite_.verbose && !is_device_lost_) return;
     std::cout << "FAILED in " << steps_[number].name << ": " << fault << "\n  " << case_of(number)
               << "\n  " << suite_.command << " backend=" << suite_.name
               << (is_gpu() ? concat(" device=", suite_.device) : "")
@@ -185,7 +202,32 @@ class Runner {
     const auto seconds = std::chrono::round<std::chrono::seconds>(Clock::now() - start_).count();
     std::cout << suite_.name << ": " << passed_ << " of " << suite_.problems << " problems passed"
               << (is_gpu() ? concat(" on ", kernels_.size(), " kernel variants") : "") << ", "
-              << failed_ << " failed, in " << seconds << " s" << std::endl;
+              << failed_ << " failed"
+              << (skipped_ > 0 ? concat(", ", skipped_.load(), " skipped") : "") << ", in "
+              << seconds << " s" << std::endl;
+    for (const auto& [variant, count] : failures_) {
+      std::cout << "  variant " << variant << ": " << count << " failed" << std::endl;
+    }
+    if (!fatal_.empty()) print_the_rest();
+  }
+
+  // The options for a new process, which has a new CUDA context. scripts/test-gpu reads them.
+  void print_the_rest() const {
+    const int next = steps_.empty() ? suite_.first + next_ : steps_.begin()->first;
+    const int left = suite_.first + suite_.problems - next;
+    if (left <= 0) return;
+    std::cout << "To go on: first=" << next << " problems=" << left << " skip=";
+    for (const int variant : suite_.skipped) std::cout << variant << ",";
+    for (size_t n = 0; n < fatal_.size(); ++n) std::cout << (n == 0 ? "" : ",") << fatal_[n];
+    std::cout << std::endl;
+  }
+
+  void print_progress() {
+    if (Clock::now() - last_progress_ < kProgressPeriod) return;
+    last_progress_ = Clock::now();
+    const std::lock_guard lock(mutex_);
+    std::cout << suite_.name << ": " << passed_ << " passed and " << failed_ << " failed so far"
+              << std::endl;
   }
 
   // A kernel that hangs also stops the threads that load or copy, so whatever runs is blamed.
@@ -195,13 +237,12 @@ class Runner {
       return Clock::now() - entry.second.start > suite_.time_limit;
     };
     if (std::ranges::none_of(steps_, is_late)) return;
-    const auto is_running = [](const auto& entry) {
-      return entry.second.name.starts_with("running");
-    };
+    const auto is_running = [](const auto& entry) { return entry.second.is_running(); };
     const bool any_runs = std::ranges::any_of(steps_, is_running);
     for (const auto& entry : steps_) {
       if (!(any_runs ? is_running(entry) : is_late(entry))) continue;
-      ++failed_;
+      is_device_lost_ = true;
+      fatal_.push_back(variant_of(entry.first));
       report(entry.first,
              concat("it hangs, or holds up a problem for over ", suite_.time_limit.count(), " s"));
     }
@@ -211,7 +252,9 @@ class Runner {
 
   const Suite& suite_;
   const Clock::time_point start_ = Clock::now();
+  Clock::time_point last_progress_ = start_;
   std::atomic<int> next_ = 0;
+  std::atomic<int> skipped_ = 0;
   std::atomic<int> working_ = suite_.jobs;
   std::atomic<bool> is_device_lost_ = false;
   std::mutex device_mutex_;
@@ -219,6 +262,8 @@ class Runner {
   std::mutex mutex_;  // Guards the rest, and the output.
   std::map<int, Step> steps_;
   std::map<std::string, int> kernels_;
+  std::map<int, int> failures_;  // By variant.
+  std::vector<int> fatal_;       // The variants that spoilt the context.
   int passed_ = 0;
   int failed_ = 0;
 };

@@ -19,6 +19,7 @@ struct Suite {
   Sizes sizes;
   // Problem n is drawn with seed n, from variants[n % variants.size()].
   std::vector<int> variants;
+  std::vector<int> skipped;  // Variants whose problems are left out.
   int first;
   int problems;
   int jobs;

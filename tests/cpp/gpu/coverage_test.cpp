@@ -1,7 +1,9 @@
 // What the conformance suite's run on an H100 covers. Plans only, against the stand-in driver.
+#include <bitset>
 #include <map>
 #include <set>
 
+#include "conformance/attention.hpp"
 #include "conformance/generator.hpp"
 #include "fulmen/fulmen.h"
 #include "gpu/hopper/plan.hpp"
@@ -14,18 +16,24 @@ namespace {
 
 constexpr int kMultiprocessors = 132;
 
-std::vector<Case> gpu_cases(Backend backend) {
-  std::vector<Case> cases(default_problems(backend));
-  for (int n = 0; n < std::ssize(cases); ++n) {
-    cases[n] = draw_case(backend, Sizes::kGpu, n % count_variants(backend), n);
+std::vector<Case> gpu_cases(Backend backend, bool only_plain = false) {
+  std::vector<Case> cases;
+  for (int n = 0; n < default_problems(backend); ++n) {
+    const int variant = n % count_variants(backend);
+    if (only_plain && !variants_of(backend).at(variant).is_plain()) continue;
+    const Case c = draw_case(backend, Sizes::kGpu, variant, n);
+    if (c.has_work()) cases.push_back(c);
   }
-  std::erase_if(cases, [](const Case& c) { return !c.has_work(); });
   return cases;
+}
+
+bool is_mapped(const Case& c) {
+  return c.key_ranges.pairs + c.hidden_queries.pairs + c.blocks.queries + c.mask.dtype > 0;
 }
 
 // Any value of one may go with any value of another.
 std::map<std::string, int64_t> features_of(const Case& c) {
-  return {{"dtype", c.dtype},
+  return {{"dtype", c.type_or_default(FULMEN_ABSENT)},
           {"dims", (std::max(c.qk_dim, c.v_dim) > 64) + (std::max(c.qk_dim, c.v_dim) > 128)},
           {"unequal dims", c.qk_dim != c.v_dim},
           {"odd dims", c.qk_dim % 8 != 0},
@@ -33,7 +41,16 @@ std::map<std::string, int64_t> features_of(const Case& c) {
           {"packing", c.q_offsets.empty() ? c.batch > 1 : 2 + !c.k_lengths.empty()},
           {"left", c.left.anchor},
           {"right", c.right.anchor},
-          {"ranges", !c.ranges.empty() + c.ranges_by_query},
+          {"masks", is_mapped(c) ? 3 : !c.ranges.empty() + c.ranges_by_query},
+          {"softcap", c.softcap != 0},
+          {"alibi", c.alibi ? 1 + *c.alibi : 0},
+          {"bias", c.bias.aligned ? 2 : c.bias.dtype != FULMEN_ABSENT},
+          {"bias2", c.bias2.dtype != FULMEN_ABSENT},
+          {"relative bias", c.relative_bias.dtype != FULMEN_ABSENT},
+          {"dropout", (c.dropout != 0) + (c.dropout_mask.dtype != FULMEN_ABSENT)},
+          {"sinks", c.has_sinks},
+          {"weights", c.weights.dtype != FULMEN_ABSENT},
+          {"tail", c.tail != 0},
           {"scale", c.scale.value_or(1) <= 0},
           {"statistics", c.score_shift ? 2 : c.from_lse},
           {"saved", static_cast<int>(c.saved)},
@@ -43,15 +60,48 @@ std::map<std::string, int64_t> features_of(const Case& c) {
           {"broadcast", c.broadcast}};
 }
 
+int64_t number_of(Axes axes) { return axes[0] * 8 + axes[1] * 4 + axes[2] * 2 + axes[3]; }
+
+// The forms of single features, and how many values each can take. -1 stands for "absent".
+std::map<std::string, std::pair<int64_t, size_t>> forms_of(const Case& c) {
+  const auto when = [](bool is_present, int64_t value) { return is_present ? value : -1; };
+  const bool has_bias = c.bias.dtype != FULMEN_ABSENT;
+  const auto ranges = [&](const RangeForm& form) {
+    return when(form.pairs > 0, form.pairs * 2 + (form.heads > 1));
+  };
+  return {{"key_ranges", {ranges(c.key_ranges), 4}},
+          {"hidden_queries", {ranges(c.hidden_queries), 4}},
+          {"mask type", {when(c.mask.dtype != FULMEN_ABSENT, c.mask.dtype), 2}},
+          {"mask axes", {when(c.mask.dtype != FULMEN_ABSENT, number_of(c.mask.axes) % 4), 4}},
+          {"blocks", {when(c.blocks.queries > 0, c.blocks.partial > 0), 2}},
+          {"tile map", {when(is_mapped(c), c.has_tile_map), 2}},
+          {"bias axes", {when(has_bias, number_of(c.bias.axes)), 16}},
+          {"bias values", {when(has_bias, static_cast<int>(c.bias.values)), 4}},
+          {"dbias", {when(has_bias, c.bias.gradient), 4}},
+          {"dbias2", {c.bias2.gradient, 4}},
+          {"drelative_bias", {c.relative_bias.gradient, 4}},
+          {"dsinks", {c.has_dsinks, 2}},
+          {"origin", {c.origin.anchor * 2 + c.position_offsets.empty(), 6}},
+          {"dropout", {when(c.dropout != 0, c.dropout == 1 ? 2 : c.has_seed_tensor), 3}},
+          {"weights", {c.weights.dtype, 4}},
+          {"8 bits", {when(has_eight_bits(c.dtype), c.dtype), 3}},
+          {"scales",
+           {when(has_eight_bits(c.dtype), c.k_scales.is_present + (c.k_scales.block > 0)), 3}},
+          {"dout", {when(has_eight_bits(c.dtype), c.dout_dtype), 6}},
+          {"out", {c.out_dtype, 3}},
+          {"gradients", {c.gradient_dtype, 3}}};
+}
+
 class Coverage : public testing::TestWithParam<Backend> {
  protected:
   bool is_hopper() const { return GetParam() == Backend::kHopper; }
 
-  // How many problems each kernel gets, and how many of those have more tiles than there are SMs.
+  // How many problems each plain kernel gets, and how many of those have more tiles than there are
+  // SMs.
   std::map<std::string, std::array<int, 2>> count_kernels() const {
     const test::ScopedVariable family("FULMEN_GPU_KERNELS", is_hopper() ? "hopper" : "portable");
     std::map<std::string, std::array<int, 2>> counts;
-    for (const Case& c : gpu_cases(GetParam())) {
+    for (const Case& c : gpu_cases(GetParam(), true)) {
       for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
         if (pass == FULMEN_BACKWARD && !c.has_backward()) continue;
         fulmen_plan* plan = nullptr;
@@ -71,12 +121,13 @@ class Coverage : public testing::TestWithParam<Backend> {
 
  private:
   // The problem on compact layouts, without the tensors' memory, which would take long to fill.
-  fulmen_problem structure_of(const Case& c, fulmen_pass pass) const {
+  static fulmen_problem structure_of(const Case& c, fulmen_pass pass) {
     Case empty = c;
     empty.queries = empty.keys = 0;
     empty.ranges.resize(std::min<size_t>(c.ranges.size(), 2));
     empty.ranges_by_batch = empty.ranges_by_query = empty.mixed_storage = empty.broadcast = false;
-    empty.deterministic = c.deterministic && is_hopper();
+    empty.q_scales = empty.k_scales = empty.v_scales = empty.dout_scales = {};
+    empty.tail = 0;
     fulmen_problem p = Attention(empty).problem(pass);
     p.device = FULMEN_CUDA;
     const auto stretch = [](fulmen_layout* layout, int axis, int tokens) {
@@ -96,27 +147,45 @@ class Coverage : public testing::TestWithParam<Backend> {
 
 TEST_P(Coverage, EveryPairOfFeaturesMeets) {
   using Value = std::pair<std::string, int64_t>;
-  std::set<Value> values;
-  std::set<std::pair<Value, Value>> pairs;
+  constexpr size_t kMostValues = 128;
+  std::map<Value, size_t> numbers;
+  std::vector<std::bitset<kMostValues>> companions(kMostValues);
   for (const Case& c : gpu_cases(GetParam())) {
-    const auto features = features_of(c);
-    values.insert(features.begin(), features.end());
-    for (const auto& a : features) {
-      for (const auto& b : features) pairs.emplace(a, b);
+    std::bitset<kMostValues> present;
+    for (const auto& value : features_of(c)) {
+      present.set(numbers.emplace(value, numbers.size()).first->second);
+    }
+    for (size_t n = 0; n < kMostValues; ++n) {
+      if (present[n]) companions[n] |= present;
     }
   }
   std::map<std::string, int> choices;
-  for (const Value& a : values) {
+  for (const auto& [a, m] : numbers) {
     ++choices[a.first];
-    for (const Value& b : values) {
-      EXPECT_TRUE(a.first >= b.first || pairs.contains({a, b}))
+    for (const auto& [b, n] : numbers) {
+      EXPECT_TRUE(a.first >= b.first || companions[m][n])
           << a.first << " " << a.second << " never meets " << b.first << " " << b.second;
     }
   }
   EXPECT_THAT(choices, testing::Each(testing::Pair(testing::_, testing::Gt(1))));
 }
 
-TEST_P(Coverage, EveryKernelGetsSeveralProblemsAndManyFillTheGpu) {
+TEST_P(Coverage, EveryFormOfEveryFeatureOccurs) {
+  std::map<std::string, std::set<int64_t>> seen;
+  for (const Case& c : gpu_cases(GetParam())) {
+    for (const auto& [name, form] : forms_of(c)) {
+      if (form.first >= 0) seen[name].insert(form.first);
+    }
+  }
+  for (const auto& [name, form] : forms_of({})) EXPECT_EQ(seen[name].size(), form.second) << name;
+}
+
+// More would take longer to compile than a run on a GPU should.
+TEST_P(Coverage, TheVariantsAreFew) {
+  EXPECT_LE(count_variants(GetParam()), is_hopper() ? 150 : 60);
+}
+
+TEST_P(Coverage, EveryPlainKernelRunsAndManyFillTheGpu) {
   std::vector<gpu::Program> programs;
   if (is_hopper()) {
     programs = hopper::all_programs();
@@ -129,7 +198,7 @@ TEST_P(Coverage, EveryKernelGetsSeveralProblemsAndManyFillTheGpu) {
   size_t filling = 0;
   for (const gpu::Program& program : programs) {
     if (program.name == "utility") continue;
-    EXPECT_GE(counts[program.name][0], 3) << program.name;
+    EXPECT_GE(counts[program.name][0], 1) << program.name;
     filling += counts[program.name][1] > 0 ? 1 : 0;
   }
   EXPECT_GT(filling, programs.size() * 2 / 3);

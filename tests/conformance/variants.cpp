@@ -1,0 +1,201 @@
+#include "conformance/variants.hpp"
+
+#include <algorithm>
+#include <bitset>
+#include <utility>
+
+#include "fulmen/fulmen.h"
+
+namespace fulmen::conformance {
+namespace {
+
+// The Hopper kernels take the first four, and the portable ones the first eight. The rest leave the
+// CPU's budget to long sequences.
+constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
+                                             {false, 128, 128, 64},
+                                             {false, 192, 128, 128},
+                                             {false, 256, 256, 192},
+                                             {true, 64, 64, 0},
+                                             {false, 1024, 1024, 256},
+                                             {true, 1024, 1024, 128},
+                                             {true, 128, 128, 64},
+                                             {true, 20, 20, 0},
+                                             {false, 20, 20, 0},
+                                             {true, 6, 6, 0}});
+constexpr int kHopperKinds = 4;
+constexpr int kPortableKinds = 8;
+constexpr int kAllKinds = kKinds.size();
+
+constexpr std::array<int, kFactors> kLevels{kAllKinds, 2, 2, 2, 2, 3, 2, 3, 5, 4, 4, 3, 2, 4, 2};
+
+Variant variant_with(int kind, std::initializer_list<std::pair<Factor, int>> levels) {
+  Variant variant{{kind}};
+  for (const auto& [factor, level] : levels) variant.at(factor) = level;
+  return variant;
+}
+
+// Each feature is on for one variant in `rarity`.
+Variant draw_variant(Dice& dice, int kind, int rarity) {
+  Variant variant{{kind}};
+  for (int factor = kHalf; factor < kFactors; ++factor) {
+    if (dice.one_in(factor <= kMasks ? 2 : rarity)) {
+      variant.at(factor) = dice.between(1, kLevels.at(factor) - 1);
+    }
+  }
+  if (variant.kind().is_fp32) variant[kHalf] = variant[kWide] = 0;
+  return variant;
+}
+
+constexpr size_t kValues = 64;  // At least the sum of the levels.
+using Pairs = std::bitset<kValues * kValues>;
+
+// With many kinds, each need only meet each feature, and not each of its types.
+Pairs pairs_of(const Variant& variant, int kinds) {
+  std::array<size_t, kFactors> firsts{};
+  for (int f = 1; f < kFactors; ++f) firsts.at(f) = firsts.at(f - 1) + kLevels.at(f - 1);
+  Pairs pairs;
+  for (int a = 0; a < kFactors; ++a) {
+    for (int b = a + 1; b < kFactors; ++b) {
+      const bool is_coarse = a == kKind && kinds > kHopperKinds && kLevels.at(b) > 3;
+      const int level = is_coarse ? std::min(variant.at(b), 1) : variant.at(b);
+      pairs.set((firsts.at(a) + variant.at(a)) * kValues + firsts.at(b) + level);
+    }
+  }
+  return pairs;
+}
+
+// Adds the best of many drawn variants, until none holds a new pair of levels.
+void cover_pairs(std::vector<Variant>& variants, int kinds) {
+  Dice dice(1);
+  std::vector<std::pair<Variant, Pairs>> candidates(3000);
+  for (auto& [variant, pairs] : candidates) {
+    variant = draw_variant(dice, dice.between(0, kinds - 1), 1);
+    for (int factor = kSoftcap; factor < kFactors; ++factor) {
+      if (dice.one_in(kLevels.at(factor))) variant.at(factor) = 0;
+    }
+    pairs = pairs_of(variant, kinds);
+  }
+  Pairs covered;
+  for (const Variant& variant : variants) covered |= pairs_of(variant, kinds);
+  for (;;) {
+    const auto best = std::ranges::max_element(candidates, {}, [&](const auto& candidate) {
+      return (candidate.second | covered).count();
+    });
+    if ((best->second | covered) == covered) return;
+    covered |= best->second;
+    variants.push_back(best->first);
+  }
+}
+
+// Three variants that hold every feature between them.
+void add_samples(std::vector<Variant>& variants, std::array<int, 3> kinds) {
+  // clang-format off
+  variants.push_back(variant_with(kinds[0], {{kMasks, kMapped}, {kBias, kTiledBias}, {kDropout, kDrawn},
+                                             {kSinks, 1}, {kResults, 1}}));
+  variants.push_back(variant_with(kinds[1], {{kHalf, 1}, {kPacked, 1}, {kDeterministic, 1},
+                                             {kMasks, kMapped}, {kSoftcap, 1}, {kAlibi, 1},
+                                             {kWide, kWideOut | kWideGradients}}));
+  variants.push_back(variant_with(kinds[2], {{kDeterministic, 1}, {kMasks, kRanges}, {kAlibi, 2},
+                                             {kBias, FULMEN_FLOAT32}, {kBias2, FULMEN_FLOAT16},
+                                             {kRelativeBias, FULMEN_BFLOAT16}, {kDropout, kGiven},
+                                             {kResults, 1}}));
+  // clang-format on
+}
+
+// The sign of the scale makes another forward kernel and determinism another backward kernel, so
+// one variant takes care of two kernels.
+Variant plain_hopper_variant(int kind, int bits) {
+  const int half = bits & 1;
+  const int packed = bits >> 1 & 1;
+  const int deterministic = bits >> 3 & 1;
+  return variant_with(kind,
+                      {{kHalf, half},
+                       {kPacked, packed},
+                       {kMasks, bits >> 2 & 1},
+                       {kDeterministic, deterministic},
+                       {kNoPositiveScale, half + packed == 0 ? 1 - deterministic : deterministic}});
+}
+
+std::vector<Variant> hopper_variants() {
+  // Each kind walks through the plain variants from a start of its own.
+  constexpr std::array kStarts{0b1100, 0b0011, 0b1010, 0b0101};
+  std::vector<Variant> variants;
+  for (int step = 0; step < 16; ++step) {
+    for (int kind = 0; kind < kHopperKinds; ++kind) {
+      variants.push_back(plain_hopper_variant(kind, kStarts.at(kind) ^ step));
+    }
+    if (step == 0) add_samples(variants, {1, 0, 2});
+  }
+  // The commonest features alone, which have paths of their own.
+  for (const int kind : {0, 1}) {
+    variants.push_back(variant_with(kind, {{kMasks, kMapped}}));
+    variants.push_back(variant_with(kind, {{kBias, kTiledBias}, {kResults, 1}}));
+    variants.push_back(variant_with(kind, {{kDropout, kDrawn}}));
+    variants.push_back(variant_with(3 * kind, {{kSoftcap, kind}, {kSinks, 1 - kind}}));
+  }
+  cover_pairs(variants, kHopperKinds);
+  return variants;
+}
+
+std::vector<Variant> portable_variants() {
+  std::vector<Variant> variants;
+  for (const int round : {0, 1, 2}) {
+    for (int kind = 0; kind < kPortableKinds; ++kind) {
+      const bool is_fp32 = kKinds.at(kind).is_fp32;
+      if (is_fp32 && round == 1) continue;
+      variants.push_back(variant_with(
+          kind, {{kHalf, is_fp32 ? 0 : (kind + round) % 2}, {kDeterministic, round / 2}}));
+    }
+    if (round == 0) add_samples(variants, {0, 1, 4});
+  }
+  cover_pairs(variants, kPortableKinds);
+  return variants;
+}
+
+// The CPU compiles nothing, so here a variant only says whether there are features.
+std::vector<Variant> cpu_variants() {
+  std::vector<Variant> variants;
+  for (const int features : {0, 1, 1}) {
+    for (int kind = 0; kind < kAllKinds; ++kind) {
+      variants.push_back(variant_with(kind, {{kResults, features}}));
+    }
+  }
+  return variants;
+}
+
+}  // namespace
+
+const Kind& Variant::kind() const { return kKinds.at(at(kKind)); }
+
+bool Variant::has_added_terms() const {
+  return at(kAlibi) + at(kBias) + at(kBias2) + at(kRelativeBias) > 0;
+}
+
+bool Variant::is_plain() const {
+  return at(kMasks) != kMapped && std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
+}
+
+const std::vector<Variant>& variants_of(Backend backend) {
+  if (backend == Backend::kCpu) {
+    static const std::vector cpu = cpu_variants();
+    return cpu;
+  }
+  static const std::array gpu{hopper_variants(), portable_variants()};
+  return gpu.at(backend == Backend::kHopper ? 0 : 1);
+}
+
+Variant vary(Dice& dice, Backend backend, Variant variant) {
+  if (backend == Backend::kHopper) return variant;
+  const Variant drawn = draw_variant(dice, variant[kKind], dice.pick({2, 3, 6}));
+  if (backend == Backend::kCpu) {
+    if (!variant.is_plain()) return drawn;
+    variant[kHalf] = drawn[kHalf];
+    variant[kDeterministic] = drawn[kDeterministic];
+  }
+  variant[kPacked] = drawn[kPacked];
+  variant[kNoPositiveScale] = drawn[kNoPositiveScale];
+  if (variant[kMasks] != kMapped) variant[kMasks] = std::min(drawn[kMasks], kRanges);
+  return variant;
+}
+
+}  // namespace fulmen::conformance
