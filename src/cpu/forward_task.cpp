@@ -305,7 +305,7 @@ class Task {
   // Whole tiles of the keys that some row sees, so the lanes past a short tile are always hidden.
   Span keys_of_split(int32_t split, int32_t alignment = 1) const {
     Span hull = queries_.keys_of_any({0, queries_.count()});
-    hull = job_.extras.map.trim(patch_of(problem_, queries_.tile()), hull);
+    if (scratch_.windows) hull = job_.extras.map.trim(patch_of(problem_, queries_.tile()), hull);
     hull.begin -= hull.begin % alignment;
     const int64_t tiles = ceil_div(hull.size(), job_.tiling.keys);
     const auto start = [&](int32_t i) {

@@ -62,20 +62,12 @@ RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind
   }
 }
 
-bool RowList::load(const Kernels& kernels, Matrix to, Span rows) const {
-  const bool front_is_finite = kernels.load(part(tensor_.front, starts_, rows), to);
-  if (tensor_.tail.dim == 0) return front_is_finite;
+bool RowList::load_tail(const Kernels& kernels, Matrix to, Span rows) const {
   const Rows tail = part(tensor_.tail, tail_starts_, rows);
-  const bool tail_is_finite = kernels.load(tail, to.from(0, tensor_.front.dim));
+  const bool finite = kernels.load(tail, to.from(0, tensor_.front.dim));
   const int32_t dim = tensor_.front.dim + tail.dim;
   clear(to.from(0, dim), {0, tail.count}, round_up(dim, kernels.lanes) - dim);
-  return front_is_finite && tail_is_finite;
-}
-
-void RowList::store(const Kernels& kernels, Matrix from, Span rows, const float* divisors) const {
-  kernels.store(from, divisors, part(tensor_.front, starts_, rows));
-  if (tensor_.tail.dim == 0) return;
-  kernels.store(from.from(0, tensor_.front.dim), divisors, part(tensor_.tail, tail_starts_, rows));
+  return finite;
 }
 
 void Wishes::add(const RowList& list) {
@@ -153,18 +145,6 @@ Span QueryTile::rows_of_any(Span keys) const {
   while (!rows.empty() && intersect(keys_of(rows.begin), keys).empty()) ++rows.begin;
   while (!rows.empty() && intersect(keys_of(rows.end - 1), keys).empty()) --rows.end;
   return rows;
-}
-
-float* Arena::floats(int64_t count) {
-  float* start = memory_ != nullptr ? memory_ + used_ : nullptr;
-  used_ += round_up<int64_t>(count, kLineFloats);
-  return start;
-}
-
-Matrix Arena::matrix(int32_t rows, int32_t columns) {
-  // With an odd number of cache lines to a row, a walk down a column uses every set of the cache.
-  const int64_t pitch = int64_t{ceil_div(columns, kLineFloats) | 1} * kLineFloats;
-  return {floats(round_up(rows, kLineFloats) * pitch), pitch};
 }
 
 Panels::Panels(const Kernels& kernels, Arena& arena, int32_t rows, int32_t dim)

@@ -89,16 +89,25 @@ class RowList {
 
   // As in Kernels, with the tail. The matrix starts at the first of `rows`, which are cut short
   // where the list ends.
-  bool load(const Kernels& kernels, Matrix to, Span rows = kAll) const;
+  bool load(const Kernels& kernels, Matrix to, Span rows = kAll) const {
+    const bool finite = kernels.load(part(tensor_.front, starts_, rows), to);
+    return tensor_.tail.dim == 0 ? finite : load_tail(kernels, to, rows) && finite;
+  }
   void store(const Kernels& kernels, Matrix from, Span rows = kAll,
-             const float* divisors = nullptr) const;
+             const float* divisors = nullptr) const {
+    kernels.store(from, divisors, part(tensor_.front, starts_, rows));
+    if (tensor_.tail.dim == 0) return;
+    kernels.store(from.from(0, tensor_.front.dim), divisors,
+                  part(tensor_.tail, tail_starts_, rows));
+  }
 
  private:
   using Starts = std::array<std::byte*, kMaxTile>;
 
+  bool load_tail(const Kernels& kernels, Matrix to, Span rows) const;
   Rows part(const Columns& columns, const Starts& starts, Span rows) const {
     return {starts.data() + rows.begin,
-            intersect(rows, {0, count_}).size(),
+            lesser(rows.end, count_) - rows.begin,
             columns.dtype,
             columns.dim,
             columns.stride,
@@ -188,11 +197,21 @@ class Arena {
  public:
   explicit Arena(float* memory = nullptr) : memory_(memory) {}
 
-  float* floats(int64_t count);
-  Matrix matrix(int32_t rows, int32_t columns);
+  float* floats(int64_t count) {
+    float* start = memory_ != nullptr ? memory_ + used_ : nullptr;
+    used_ += whole_lines(count);
+    return start;
+  }
+  Matrix matrix(int32_t rows, int32_t columns) {
+    // With an odd number of cache lines to a row, a walk down a column uses every set of the cache.
+    const int64_t pitch = whole_lines(columns) | kLineFloats;
+    return {floats(whole_lines(rows) * pitch), pitch};
+  }
   int64_t bytes() const { return used_ * int64_t{sizeof(float)}; }
 
  private:
+  static int64_t whole_lines(int64_t count) { return (count + kLineFloats - 1) & -kLineFloats; }
+
   float* memory_;
   int64_t used_ = 0;
 };

@@ -51,6 +51,32 @@ TEST_P(EveryIsa, BothPassesRepeatBitForBitOnAnyThreads) {
   }
 }
 
+// Holes in the mask make blocks pass over turns at dq, and several tasks share each of the sums.
+TEST_P(EveryIsa, SumsOverTheScoresRepeatBitForBitOnAnyThreads) {
+  const Case c{.batch = 4,
+               .queries = 40,
+               .keys = 520,
+               .heads = 4,
+               .qk_dim = 6,
+               .v_dim = 4,
+               .mask = {FULMEN_BOOL, {true, false, true, true}},
+               .bias = {.dtype = FULMEN_FLOAT32,
+                        .axes = {false, false, true, true},
+                        .gradient = FULMEN_FLOAT32},
+               .relative_bias = {FULMEN_FLOAT32, {}, 99, -200, FULMEN_FLOAT32},
+               .has_sinks = true,
+               .has_dsinks = true,
+               .dropout = 0.25,
+               .weights = {FULMEN_FLOAT32, {false, false, false, true}},
+               .tail = 2};
+  Attention attention(c);
+  attention.run_both();
+  EXPECT_TRUE(matches_reference(attention));
+  const std::vector<Values> alone = results_of(c, 1);
+  EXPECT_EQ(results_of(c, 3, last_worker_first), alone);
+  EXPECT_EQ(results_of(c, 5, thread_for_each), alone);
+}
+
 TEST(CpuThreads, OnlyLargeCallsWakeThreadsAndNoMoreThanAllowed) {
   most_workers = 0;
   results_of({.queries = 8, .keys = 8, .heads = 2, .kv_heads = 2}, 3, last_worker_first);
@@ -97,6 +123,29 @@ TEST(CpuWorkspace, GrowsAtMostLinearlyWithLength) {
     };
     EXPECT_LE(bytes(160'000), 10 * bytes(16'000));
   }
+}
+
+TEST(CpuWorkspace, HoldsNoUnsummedGradient) {
+  Case c{
+      .batch = 16, .queries = 256, .keys = 256, .heads = 4, .qk_dim = 1, .v_dim = 1, .threads = 1};
+  c.bias = {FULMEN_FLOAT32, {false, false, true, true}};
+  const size_t without = Plan(Attention(c).problem(FULMEN_BACKWARD)).workspace_bytes();
+  c.bias.gradient = FULMEN_FLOAT32;
+  const size_t unsummed = sizeof(float) * c.batch * c.heads * c.queries * c.keys;
+  EXPECT_LT(Plan(Attention(c).problem(FULMEN_BACKWARD)).workspace_bytes(), without + unsummed / 4);
+}
+
+TEST(CpuWorkspace, TheTileMapHasTwoBitsForEachCell) {
+  constexpr size_t kTokens = 163'840;
+  fulmen_problem p = Attention({.heads = 8, .saved = Saved::kNone, .key_ranges = {.pairs = 2}})
+                         .problem(FULMEN_FORWARD);
+  for (fulmen_layout* layout : {&p.q, &p.k, &p.v, &p.out}) layout->shape[1] = kTokens;
+  fulmen_plan* plan = nullptr;
+  ASSERT_EQ(fulmen_plan_create(&p, &plan), FULMEN_OK) << fulmen_last_error();
+  size_t bytes = 0;
+  EXPECT_EQ(fulmen_plan_tile_map_bytes(plan, &bytes), FULMEN_OK);
+  EXPECT_EQ(bytes, (kTokens / 64) * (kTokens / 64) * 2 / 8);
+  fulmen_plan_destroy(plan);
 }
 
 TEST_P(EveryIsa, ThePlanNamesTheChosenSet) {
