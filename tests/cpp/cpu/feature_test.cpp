@@ -42,7 +42,7 @@ TEST(CpuTileMap, BuiltAheadItChangesNoBit) {
     Attention ahead(c);
     own.run_both();
     ahead.run_both();
-    EXPECT_EQ(ahead.results(), own.results());
+    EXPECT_EQ(all_results(ahead), all_results(own));
   }
 }
 
@@ -85,7 +85,7 @@ TEST_P(EveryIsa, WhatAMaskHidesChangesNoBit) {
       attention.mask.fill([](Index i) { return i[2] % 7 != 1 && i[3] % 5 != 2 && i[2] != i[3]; });
       poison_unused_rows(attention);
       attention.run_both();
-      return attention.results();
+      return all_results(attention);
     };
     EXPECT_EQ(results(Poison::kHidden), results(Poison::kNone));
   }

@@ -33,7 +33,7 @@ std::vector<Values> results_of(Case c, int threads, fulmen_parallel_for parallel
   Attention attention(c);
   attention.parallel_for = parallel_for;
   attention.run_both();
-  return attention.results();
+  return all_results(attention);
 }
 
 // Five blocks of keys add to each tile of dq.

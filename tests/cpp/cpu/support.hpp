@@ -16,6 +16,17 @@ class EveryIsa : public testing::TestWithParam<std::string> {
   void TearDown() override { unsetenv("FULMEN_CPU_ISA"); }
 };
 
+// Every tensor that either pass writes.
+inline std::vector<Values> all_results(const Attention& attention) {
+  std::vector<Values> results;
+  for (const Field& field : fields()) {
+    if (field.is_written_by(FULMEN_FORWARD) || field.is_written_by(FULMEN_BACKWARD)) {
+      results.push_back((attention.*field.array).values());
+    }
+  }
+  return results;
+}
+
 inline testing::AssertionResult matches_reference(const Attention& attention) {
   const std::string breach = compare_with_reference(attention);
   if (breach.empty()) return testing::AssertionSuccess();
