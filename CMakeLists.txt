@@ -33,9 +33,12 @@ add_library(fulmen_objects OBJECT
   src/gpu/masks.cpp
   src/gpu/nvrtc.cpp
   src/gpu/operand.cpp
+  src/gpu/optional_results.cpp
   src/gpu/pass.cpp
   src/gpu/plan.cpp
+  src/gpu/score_sum.cpp
   src/gpu/sha256.cpp
+  src/gpu/sum.cpp
   src/plan/plan.cpp
   src/problem/arguments.cpp
   src/problem/features.cpp

@@ -22,6 +22,25 @@ Program masks_program(const std::string& arch) {
           arch};
 }
 
+Program rows_program(const std::string& arch) {
+  return {"rows", "#include \"sums/rows.cuh\"\n", arch};
+}
+
+bool has_scores(const Problem& p) {
+  return p.sequences > 0 && p.heads > 0 && p.queries > 0 && p.keys > 0;
+}
+
+uint32_t countable(std::initializer_list<int64_t> factors, const char* things) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  int64_t count = 1;
+  for (const int64_t factor : factors) count = lesser(count * factor, kLimit + 1);
+  if (count > kLimit) {
+    fail(FULMEN_UNSUPPORTED, "the problem has more than 2^30 ", things,
+         ", over all its sequences and heads. Split the batch");
+  }
+  return count;
+}
+
 uint32_t utility_blocks(const DeviceProperties& device, int64_t threads) {
   // Several waves, so that the last is a small share whatever a kernel's occupancy.
   const int64_t most = int64_t{device.multiprocessors} * 48;

@@ -1,9 +1,12 @@
-// The programs of the small kernels that both families run around their attention kernels.
+// The programs of the small kernels that both families run around their attention kernels, and
+// the sizes of grids.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 
 #include "gpu/device.hpp"
+#include "problem/problem.hpp"
 
 namespace fulmen::gpu {
 
@@ -16,6 +19,14 @@ Program utility_program(const std::string& arch);
 Program copy_program(const std::string& arch);
 // Packs boolean tensors and builds the tile map.
 Program masks_program(const std::string& arch);
+// Prepares and finishes the optional results.
+Program rows_program(const std::string& arch);
+
+// Whether any query can have a key.
+bool has_scores(const Problem& problem);
+
+// The product, or it throws if a kernel cannot count that many `things`.
+uint32_t countable(std::initializer_list<int64_t> factors, const char* things);
 
 // The grid of a kernel that has blocks of kUtilityThreads and loops over its work.
 uint32_t utility_blocks(const DeviceProperties& device, int64_t threads);

@@ -1,7 +1,5 @@
 #include "gpu/pass.hpp"
 
-#include "problem/error.hpp"
-
 namespace fulmen::gpu {
 
 bool is_uneven(const Problem& p) {
@@ -26,6 +24,8 @@ Pass::Pass(const Problem& description)
       dv_(make_operand({"dv", problem().dv}, true)) {
   if (problem().is_mapped() && has_work()) map_.emplace(problem());
   if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
+  if (OptionalResults::are_wanted(problem()))
+    optional_results_.emplace(problem(), device_, workspace_);
 }
 
 void Pass::prepare() const { load_once(DeviceScope(problem().device_index)); }
@@ -34,6 +34,7 @@ void Pass::run(const fulmen_arguments& arguments) const {
   const DeviceScope scope(problem().device_index);
   load_once(scope);
   if (has_work()) repack_and_attend(arguments, stream_counters(scope, arguments.stream));
+  if (optional_results_) add_optional_results(*optional_results_, arguments);
   // Last, since a repacked output is copied whole.
   if (leaves_tokens_uncovered()) clear_uncovered(arguments);
 }
@@ -54,20 +55,19 @@ void Pass::load_once(const DeviceScope& scope) const {
   if (has_work()) {
     load_kernels(scope);
     reserve_counters(scope);
-    if (map_ || is_present(problem().dropout_mask))
+    if (map_ || is_present(problem().dropout_mask)) {
       mask_kernels_ = MaskKernels::load(scope, device_);
-    if (!repacked_.empty()) copy_kernels_ = CopyKernels::load(scope, device_);
+    }
   }
+  if (!repacked_.empty() && (has_work() || optional_results_)) {
+    copy_kernels_ = CopyKernels::load(scope, device_);
+  }
+  if (optional_results_) optional_results_->load(scope);
   if (leaves_tokens_uncovered()) {
     clear_kernel_ = load_kernel(scope, utility_program(arch_of(device_)), "fulmen_clear_uncovered",
                                 kUtilityThreads, 0);
   }
   loaded_.store(true, std::memory_order_release);
-}
-
-bool Pass::has_work() const {
-  const Problem& p = problem();
-  return p.sequences > 0 && p.heads > 0 && p.queries > 0 && p.keys > 0;
 }
 
 Operand Pass::make_operand(const Operand::Parts& parts, bool is_result) {
@@ -101,6 +101,21 @@ void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const
 void Pass::copy_in_outputs(const fulmen_arguments& a) const {
   out_.copy_in(copy_kernels_, {a.out}, a);
   dout_.copy_in(copy_kernels_, {a.dout, nullptr, a.dout_scales, problem().query_packing(a)}, a);
+}
+
+void Pass::add_optional_results(const OptionalResults& results, const fulmen_arguments& a) const {
+  const bool is_backward = problem().is_backward();
+  if (is_backward && !has_work()) copy_in_outputs(a);
+  results.run({.q = q_.kernels(a.q, a.workspace),
+               .k = k_.kernels(a.k, a.workspace),
+               .v = v_.kernels(a.v, a.workspace),
+               .out = is_backward ? out_.kernels(a.out, a.workspace) : Rows{},
+               .dout = dout_.kernels(a.dout, a.workspace),
+               .statistics = statistics(a),
+               .dlse = row_values(problem().dlse, a.dlse),
+               .geometry = geometry(a),
+               .features = feature_parameters(a)},
+              a);
 }
 
 void Pass::name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
@@ -171,24 +186,15 @@ RowValues Pass::row_values(const fulmen_layout& layout, const float* data) {
 
 Statistics Pass::statistics(const fulmen_arguments& arguments) const {
   const Problem& p = problem();
-  return {row_values(p.lse, arguments.lse), row_values(p.row_max, arguments.row_max),
-          row_values(p.row_sum, arguments.row_sum)};
+  Statistics statistics{row_values(p.lse, arguments.lse), row_values(p.row_max, arguments.row_max),
+                        row_values(p.row_sum, arguments.row_sum)};
+  if (optional_results_) optional_results_->complete(statistics, arguments.workspace);
+  return statistics;
 }
 
 int64_t Pass::slots(int32_t tokens, int tile) const {
   return problem().is_packed() ? packed_slots(tokens, problem().sequences, tile)
                                : ceil_div(tokens, tile);
-}
-
-uint32_t Pass::countable(std::initializer_list<int64_t> factors, const char* things) {
-  constexpr int64_t kLimit = int64_t{1} << 30;
-  int64_t count = 1;
-  for (const int64_t factor : factors) count = lesser(count * factor, kLimit + 1);
-  if (count > kLimit) {
-    fail(FULMEN_UNSUPPORTED, "the problem has more than 2^30 ", things,
-         ", over all its sequences and heads. Split the batch");
-  }
-  return count;
 }
 
 Sections Pass::make_sections(int64_t units, int64_t units_per_section, int64_t ranks,

@@ -14,6 +14,7 @@
 #include "gpu/helper_programs.hpp"
 #include "gpu/masks.hpp"
 #include "gpu/operand.hpp"
+#include "gpu/optional_results.hpp"
 #include "plan/plan.hpp"
 
 namespace fulmen::gpu {
@@ -37,8 +38,7 @@ class Pass : public Plan {
   // Called only if there is work, between the copies of the operands that are repacked.
   virtual void attend(const fulmen_arguments& arguments, uint32_t* counter) const = 0;
 
-  // Whether any query can have a key.
-  bool has_work() const;
+  bool has_work() const { return has_scores(problem()); }
   const DeviceProperties& device() const { return device_; }
   int32_t multiprocessors() const { return device_.multiprocessors; }
 
@@ -61,8 +61,9 @@ class Pass : public Plan {
 
   // The tile slots of one head of one batch entry.
   int64_t slots(int32_t tokens, int tile) const;
-  // Throws unless a kernel can count that many `things`.
-  static uint32_t countable(std::initializer_list<int64_t> factors, const char* things);
+  static uint32_t countable(std::initializer_list<int64_t> factors, const char* things) {
+    return gpu::countable(factors, things);
+  }
   // The last section has at least `last_units`.
   static Sections make_sections(int64_t units, int64_t units_per_section, int64_t ranks,
                                 int64_t last_units = 0);
@@ -72,6 +73,7 @@ class Pass : public Plan {
   Operand make_operand(const Operand::Parts& parts, bool is_result = false);
   void repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const;
   void copy_in_outputs(const fulmen_arguments& a) const;
+  void add_optional_results(const OptionalResults& results, const fulmen_arguments& a) const;
   void name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
                     TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
@@ -94,6 +96,7 @@ class Pass : public Plan {
   PackedTensor dropout_mask_{problem().dropout_mask, false, workspace_};
   std::optional<MaskMap> map_;
   size_t map_offset_ = 0;
+  std::optional<OptionalResults> optional_results_;
 
   mutable std::mutex loading_;
   mutable std::atomic<bool> loaded_ = false;
