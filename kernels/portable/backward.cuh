@@ -110,7 +110,7 @@ class Worker {
       kStages == 2 ? finish_loads<kThreads>() : sync_block<kThreads>();
       if constexpr (kConfig.ordered && kDv) {
         const int passed = position_in_head(2);  // Its dQ was added before this barrier.
-        if (threadIdx.x == 0) shared_.order.pass(passed);
+        if (opaque_thread() == 0) shared_.order.pass(passed);
       }
       if constexpr (kDv && !kConfig.sliced) {
         const int step = step_ - (kStages - 1);
@@ -164,10 +164,11 @@ class Worker {
       ptx::arrive_named<64>(2 + pair());
       add_product(gradient_, operands, now.dout);
     } else {
-      if ((kFeatures.mapped || kConfig.ordered) && ptx::uniform(pair()) == 0)
-        look_ahead(now.record.header);
+      // Reading the map fills the wait for P. Without one, registers are what is scarce.
+      if constexpr (kFeatures.mapped) look_ahead(now.record.header);
       to_score_gradients(products, now.record, operands);
       add_product(gradient_, operands, now.q);
+      if constexpr (kConfig.ordered && !kFeatures.mapped) look_ahead(now.record.header);
     }
   }
 
@@ -268,8 +269,9 @@ class Worker {
     }
   }
 
-  // One dK warp does this while it would wait for P.
+  // One dK warp prepares the block's later steps.
   FULMEN_INLINE void look_ahead(const RecordHeader& header) const {
+    if (ptx::uniform(pair()) != 0) return;
     const Item& item = shared_.item;
     if constexpr (kFeatures.mapped) shared_.walk.look_up(p_, item, step_ - 2);
     if constexpr (kConfig.ordered) {
@@ -339,7 +341,7 @@ class Worker {
   FULMEN_INLINE void finish() {
     if constexpr (kConfig.ordered) {
       sync_block<kThreads>();
-      if (kDv && threadIdx.x == 0) shared_.order.end();
+      if (!kDv && threadIdx.x == kThreads - 1) shared_.order.end();
     }
     const Item& item = shared_.item;
     const auto to = Window<kResult>::of(kDv ? p_.dv : p_.dk, item.keys, item.kv_head);

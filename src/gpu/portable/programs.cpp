@@ -94,9 +94,13 @@ constexpr auto kHookedBackward16 = std::to_array<BackwardConfig>({
 // The driver keeps this much for each resident block. A device's limit for one block leaves it out.
 constexpr int kReservedBytes = 1024;
 
-// The addresses and values of a bias take the registers of a second band.
-int most_bands(const Features& f) {
-  return f.has_bias(0) || f.has_bias(1) || f.has_bias(2) ? 1 : 2;
+// A bias's addresses and values take many registers. So one leaves a warp a single band, and more
+// leave it only this many columns of scores.
+constexpr int kColumnsWithBiases = 32;
+
+int biases_of(const Features& features) {
+  return static_cast<int>(std::ranges::count_if(
+      features.biases, [](BiasType type) { return type != BiasType::kNone; }));
 }
 
 template <class Config>
@@ -107,9 +111,9 @@ Config choose(std::span<const Config> table, const Structure& structure,
     config.features = structure.options.features;
     const bool is_wide_enough =
         config.sliced || (structure.qk_dim <= config.qk_dim && structure.v_dim <= config.v_dim);
+    const bool has_registers = config.bands == 1 || biases_of(config.features) == 0;
     const int bytes = config.resident_blocks * (config.shared_bytes() + kReservedBytes);
-    if (is_wide_enough && config.bands <= most_bands(config.features) &&
-        bytes <= device.shared_bytes + kReservedBytes)
+    if (is_wide_enough && has_registers && bytes <= device.shared_bytes + kReservedBytes)
       return config;
   }
   fail(FULMEN_UNSUPPORTED, "CUDA device ", device.ordinal, " (", device.name, ") gives a block ",
@@ -151,6 +155,7 @@ ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProper
   const Table hooked = is_fp32 ? Table(kHookedForward32) : kHookedForward16;
   ForwardConfig config =
       choose(structure.options.features.has_hooks() ? hooked : plain, structure, device);
+  if (biases_of(config.features) > 1) config.key_tile = kColumnsWithBiases;
   // From sm_100 on, ptxas 13.0 needs a few more registers for 128 keys than a thread has.
   if (device.major >= 10 && config.v_dim == 256) config.key_tile = lesser(config.key_tile, 96);
   return config;
@@ -161,6 +166,9 @@ BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProp
   if (structure.options.features.has_hooks()) table = kHookedBackward16;
   if (structure.element == Element::kFloat32) table = kBackward32;
   BackwardConfig config = choose(table, structure, device);
+  if (biases_of(config.features) > 1)
+    config.query_tile = lesser(config.query_tile, kColumnsWithBiases);
+  config.features.sinks = false;
   config.vector_atomics = device.major >= 9;
   config.ordered = structure.options.deterministic;
   return config;
