@@ -49,13 +49,14 @@ add_executable(gpu_test
   ../cpp/gpu/tile_map_test.cpp
   tests/checks_test.cpp
   tests/planted_test.cpp
+  tests/portable_test.cpp
   tests/probe.cpp
   tests/wrappers_test.cpp)
 target_link_libraries(gpu_test PRIVATE conformance_support fulmen_objects GTest::gmock GTest::gtest_main)
 target_compile_options(gpu_test PRIVATE -O0)
 add_dependencies(gpu_test emulator_driver emulator_nvrtc)
 
-foreach(suite Wrappers Checks Planted TileMaps)
+foreach(suite Wrappers Checks Planted Portable TileMaps)
   add_test(NAME Emulator.${suite}
     COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
   set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)

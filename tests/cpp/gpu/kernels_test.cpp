@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "gpu/compiler.hpp"
+#include "gpu/features.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "gpu/portable/plan.hpp"
 #include "problem/error.hpp"
@@ -69,11 +70,22 @@ std::vector<gpu::DeviceProperties> portable_devices() {
           device(9, 0, 227), device(10, 0, 227), device(12, 0, 99)};
 }
 
+std::vector<portable::Options> portable_options() {
+  std::vector<portable::Options> options{{.deterministic = true}};
+  for (const Features& features : gpu::sample_features(false)) {
+    options.push_back({features, options.size() % 2 == 0});
+  }
+  return options;
+}
+
 // Each kernel asserts that what it declares fits the bytes that it is launched with.
 TEST(Kernels, EveryPortableProgramFitsItsDevicesSharedMemory) {
   for (const gpu::DeviceProperties& device : portable_devices()) {
-    const auto programs = portable::all_programs(device);
+    auto programs = portable::all_programs(device);
     EXPECT_GT(programs.size(), 20);
+    for (const portable::Options& options : portable_options()) {
+      std::ranges::copy(portable::all_programs(device, options), std::back_inserter(programs));
+    }
     for (const auto& [program, shared_bytes] : programs) {
       EXPECT_LE(shared_bytes, device.shared_bytes) << program.name << " for " << program.arch;
     }
@@ -91,6 +103,28 @@ TEST(Kernels, PortableProgramsCompileWithoutSpills) {
     for (const auto& [program, shared_bytes] : portable::all_programs(device)) {
       const bool is_left_out = program.name.find(turn ? "-fp16-" : "-bf16-") != std::string::npos;
       if (all || !is_left_out) programs.push_back(program);
+    }
+  }
+  expect_clean_compiles(programs);
+}
+
+// There are too many to compile, unless FULMEN_COMPILE_ALL is set. So the options, the devices and
+// the tilings of both passes take turns.
+TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
+  const auto devices = portable_devices();
+  const auto options = portable_options();
+  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  std::vector<gpu::Program> programs;
+  for (size_t turn = 0; turn < (all ? options.size() * devices.size() : 12); ++turn) {
+    auto choices =
+        portable::all_programs(devices[(all ? turn / options.size() : turn) % devices.size()],
+                               options[turn % options.size()]);
+    const char* pass = turn % 2 == 0 ? "-backward-" : "-forward-";
+    std::erase_if(choices, [&](const portable::SizedProgram& x) {
+      return x.program.name.find(all ? "portable-" : pass) == std::string::npos;
+    });
+    for (size_t i = 0; i < choices.size(); ++i) {
+      if (all || i == (1 + 5 * turn) % choices.size()) programs.push_back(choices[i].program);
     }
   }
   expect_clean_compiles(programs);
