@@ -40,8 +40,12 @@ struct RowTotal {
 // blocks leave it where it is, and then need no shuffle and no rescaling of the output. A row's
 // bits depend on that row alone, whichever branches its neighbours send the warp down.
 //
-// `scale` is positive, and the same in every call.
-class Softmax {
+// `scale` is positive, and the same in every call unless kEightBit. That is for weights that will
+// become e4m3: they come out kEightBitBoost times as large, and stay within its range.
+constexpr float kEightBitBoost = 256.0F;
+
+template <bool kEightBit>
+class BasicSoftmax {
  public:
   // Replaces the products in s by their weights. kFirst starts new rows.
   template <bool kFirst, int kColumns>
@@ -66,10 +70,11 @@ class Softmax {
     auto& [factor, offset] = exponent;
     UNROLLED
     for (int row = 0; row < 2; ++row) {
-      raise_peak(s, row);
-      unsettled |= fmaf(peak_[row], scale, -reference_[row]) > kSlack || is_large(row);
+      raise_peak(s, row, scale);
+      unsettled |=
+          fmaf(peak_[row], kEightBit ? 1.0F : scale, -reference_[row]) > kSlack || is_large(row);
       factor[row] = scale * kLog2E;
-      offset[row] = -reference_[row] * kLog2E;
+      offset[row] = offset_of(reference_[row]);
     }
 
     moved_ = kFirst || ptx::any(unsettled);
@@ -77,7 +82,7 @@ class Softmax {
       UNROLLED
       for (int row = 0; row < 2; ++row) {
         follow(row, max_score(row, scale));
-        offset[row] = -reference_[row] * kLog2E;
+        offset[row] = offset_of(reference_[row]);
       }
       if (ptx::any(is_large(0) || is_large(1))) {
         UNROLLED
@@ -106,7 +111,8 @@ class Softmax {
   }
 
   FULMEN_INLINE RowTotal total(int row, float scale) const {
-    return {max_score(row, scale), reference_[row], row_sum(sum_[row])};
+    return {max_score(row, scale), reference_[row],
+            row_sum(sum_[row]) * (kEightBit ? 1 / kEightBitBoost : 1.0F)};
   }
 
   // The reference starts at the lowest finite value, not at -inf, so that a row that has seen only
@@ -121,19 +127,26 @@ class Softmax {
   }
 
  private:
-  static constexpr float kSlack = 5.5F;  // Weights stay below 2^8.
+  static constexpr float kSlack = kEightBit ? 0.55F : 5.5F;  // Weights stay below 448, or 2^8.
+  static constexpr float kLogBoost = kEightBit ? 8.0F : 0.0F;
+
+  FULMEN_INLINE static float offset_of(float reference) {
+    return kEightBit ? fmaf(-reference, kLog2E, kLogBoost) : -reference * kLog2E;
+  }
 
   FULMEN_INLINE float max_score(int row, float scale) const {
-    return ptx::rounded_product(row_max(peak_[row]), scale);
+    return kEightBit ? row_max(peak_[row]) : ptx::rounded_product(row_max(peak_[row]), scale);
   }
 
   // Two chains, since one is slower than the unit that runs it.
   template <int kColumns>
-  FULMEN_INLINE void raise_peak(Accumulator<kColumns>& s, int row) {
-    float chains[2] = {peak_[row], s.at(row, 0)};
+  FULMEN_INLINE void raise_peak(Accumulator<kColumns>& s, int row, float scale) {
+    float chains[2] = {kEightBit ? s.at(row, 1) : peak_[row], s.at(row, 0)};
     UNROLLED
-    for (int n = 1; n < s.kPerRow; ++n) chains[n % 2] = fmaxf(chains[n % 2], s.at(row, n));
-    peak_[row] = fmaxf(chains[0], chains[1]);
+    for (int n = kEightBit ? 2 : 1; n < s.kPerRow; ++n)
+      chains[n % 2] = fmaxf(chains[n % 2], s.at(row, n));
+    const float peak = fmaxf(chains[0], chains[1]);
+    peak_[row] = kEightBit ? fmaxf(peak_[row], ptx::rounded_product(peak, scale)) : peak;
   }
 
   FULMEN_INLINE void follow(int row, float max) {
@@ -153,14 +166,16 @@ class Softmax {
       s.at(row, n) = ptx::rounded_product(s.at(row, n), multiplier) - subtrahend;
     }
     factor = large ? kLog2E : factor;
-    offset = large ? 0.0F : offset;
+    offset = large ? kLogBoost : offset;
   }
 
-  float peak_[2];  // The largest product that this thread has held, before scaling.
+  float peak_[2];  // The largest product that this thread has held. Scaled only if kEightBit.
   float reference_[2];
   float sum_[2];  // This thread's part.
   float shrink_[2];
   bool moved_;
 };
+
+using Softmax = BasicSoftmax<false>;
 
 }  // namespace fulmen

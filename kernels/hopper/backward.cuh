@@ -82,7 +82,8 @@ class Consumer {
       Scores s;
       start_product_with_transpose<kElement>(s, keys_.slot(), group_row(), stage.q);
       p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s);
-      pin(p.for_values), pin(dv_);
+      if constexpr (!kLateValues) pin(p.for_values);
+      pin(dv_);
       if constexpr (kTwoWeights) {
         pin(p.for_scores);
       } else {
@@ -93,14 +94,22 @@ class Consumer {
     if constexpr (kDk) {
       start_product_with_transpose<kElement>(dp, values_.slot(), group_row(), stage.dout);
     }
-    if constexpr (kDv) start_update<kElement, kUpdateParts>(dv_, p.for_values, stage.dout);
+    const auto start_dv = [&] {
+      start_update<kElement, kUpdateParts>(dv_, p.for_values, stage.dout);
+    };
+    if constexpr (kDv && !kLateValues) start_dv();
     if constexpr (!kDk) send_weights(p.for_scores);
     if constexpr (!kDv) p.for_scores = receive_weights();
 
     if constexpr (kDk) {
-      finish<kDv ? 1 : 0>(dp);
+      finish<kDv && !kLateValues ? 1 : 0>(dp);
       NarrowScores ds = to_score_gradients(p_, p.for_scores, dp, record);
       pin(ds), pin(dk_);
+      if constexpr (kLateValues) {
+        p.for_values = without_dropped(p.for_scores);
+        pin(p.for_values);
+        start_dv();
+      }
       start_update<kElement, kUpdateParts>(dk_, ds, stage.q);
       write_rows(scores_.claim(), warp_row_, ds);
       scores_.publish();

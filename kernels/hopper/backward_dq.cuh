@@ -124,11 +124,11 @@ class DqAdder {
     const int first_query = static_cast<int>(from_first % slots) * kQueryTile +
                             piece / kPiecesAcross * kGroupRows + warp_ % 4 * kWarpRows;
     const int column = piece % kPiecesAcross * kSlabColumns;
-    const Place<kPacked> place{item.queries, head, first_query};
+    const Place<kPacked> place{item.queries, head, first_query, column};
     if constexpr (kFeatures.wide) {
-      store_rows<float>(p_.dq, place, dq, column);
+      store_rows<float>(p_.dq, place, dq);
     } else {
-      store_rows<uint16_t>(p_.dq, place, narrow<kElement>(dq), column);
+      store_rows<uint16_t>(p_.dq, place, narrow<kElement>(dq));
     }
   }
 

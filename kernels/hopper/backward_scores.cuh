@@ -12,6 +12,10 @@ using NarrowScores = Operand<kQueryTile>;
 
 constexpr bool kTwoWeights = kFeatures.softcap || kFeatures.has_dropout();
 
+// Where there is no room for both beside dP, dV waits for dS, and takes its weights from the signs.
+constexpr bool kLateValues = kTwoWeights && kRoles == Roles::kOwnDq && kConfig.v_dim > 64;
+static_assert(!kLateValues || !kFeatures.softcap);
+
 struct Weights {
   NarrowScores for_values;  // P, and 0 where it is dropped.
   // Only with kTwoWeights: P times softcap's derivative, and negated where it is dropped.
@@ -68,7 +72,8 @@ class Weigher {
     // Or the compiler would keep all that follows from the key in registers, from step to step.
     auto key = static_cast<uint32_t>(warp_key());
     ptx::pin(key);
-    return {p_.features, item_.place(record_.header.head), record_.header.first_query, static_cast<int>(key)};
+    return {p_.features, item_.place(record_.header.head), record_.header.first_query,
+            static_cast<int>(key)};
   }
 
   FULMEN_INLINE bool is_full_in_map() const {
@@ -115,6 +120,14 @@ class Weigher {
   DrawnBits<kQueryTile, true> drawn_;
   StoredBits<kQueryTile> given_;
 };
+
+FULMEN_INLINE NarrowScores without_dropped(NarrowScores weights) {
+  pin(weights);
+  UNROLLED
+  for (int i = 0; i < weights.kSize; ++i)
+    weights.x[i] &= ~((weights.x[i] >> 15 & 0x10001) * 0xffff);
+  return weights;
+}
 
 // dS = P (dP - delta), from the rounded P: there is no room to keep the other.
 FULMEN_INLINE NarrowScores to_score_gradients(const BackwardParameters& p,

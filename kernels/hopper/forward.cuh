@@ -6,13 +6,12 @@
 #pragma once
 
 #include "common/hooks.cuh"
-#include "hopper/forward_loader.cuh"
-#include "hopper/mma.cuh"
+#include "hopper/forward_output.cuh"
 
 namespace fulmen::hopper::forward {
 
-constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+constexpr int kProducerRegisters = kEightBit ? 24 : kConsumers == 2 ? 40 : 32;
+constexpr int kConsumerRegisters = kEightBit ? 240 : kConsumers == 2 ? 232 : 160;
 constexpr bool kScaleFirst = kConfig.scale_first || kFeatures.has_terms();
 
 class Consumer {
@@ -29,15 +28,15 @@ class Consumer {
 
   FULMEN_INLINE void run() {
     if (!begin_item(items_.acquire())) return;
-    o_.clear();
+    output_.sums.clear();
     start_scores(acquire_keys());
     draw_pattern(items_.slot());
     finish<0>(s_);
     absorb<true>(items_.slot());
-    weights_ = narrow<kElement>(s_);
+    output_.set_weights(s_);
 
     while (true) {
-      // weights_ belongs to the block before. Its product with V runs on the tensor cores while
+      // The weights belong to the block before. Their product with V runs on the tensor cores while
       // this block's softmax runs on the CUDA cores.
       ROLLED
       while (block_ > 0) {
@@ -45,16 +44,16 @@ class Consumer {
         start_scores_and_output(items_.slot());
         absorb<false>(items_.slot());
         finish_output();
-        weights_ = narrow<kElement>(s_);
-        softmax_.rescale(o_);
+        output_.set_weights(s_);
+        softmax_.rescale(output_.sums);
       }
 
       RowTotal totals[2] = {softmax_.total(0, scale()), softmax_.total(1, scale())};
       auto next = items_;
       next.advance();
       if (!begin_item(next.acquire())) {
-        pin(o_), pin(weights_);
-        start_update<kElement>(o_, weights_, values_.acquire());
+        output_.prepare();
+        output_.start(values_.acquire());
         finish_output();
         write_output(totals);
         break;
@@ -62,9 +61,9 @@ class Consumer {
       start_scores_and_output(next.slot());
       absorb<true>(next.slot());
       finish_output();
-      weights_ = narrow<kElement>(s_);
+      output_.set_weights(s_);
       write_output(totals);
-      o_.clear();
+      output_.sums.clear();
     }
     wait_for_stores();
   }
@@ -83,6 +82,9 @@ class Consumer {
     if (ptx::uniform(item.is_end)) return false;
     block_ = ptx::uniform(item.blocks) - 1;
     full_blocks_ = {ptx::uniform(item.full_blocks.begin), ptx::uniform(item.full_blocks.end)};
+    if constexpr (kEightBit) {
+      q_scale_ = p_.q_scales.at(item.sequence, item.head, item.first_query + warp_row_);
+    }
     queries_.acquire();
     return true;
   }
@@ -93,6 +95,7 @@ class Consumer {
       const Block& block = shared_.blocks[keys_.stage()];
       found_ = {ptx::uniform(block.first_key), ptx::uniform(block.is_full)};
     }
+    if constexpr (kEightBit) k_scale_ = shared_.k_scales[keys_.stage()];
     return k;
   }
 
@@ -104,24 +107,29 @@ class Consumer {
     }
   }
 
-  FULMEN_INLINE void start_scores(const KeyTile& k) {
-    start_product_with_transpose<kElement>(s_, queries_.slot(), warp_row_ & -kGroupRows, k);
+  FULMEN_INLINE void start_scores(const auto& k) {
+    const int row = warp_row_ & -kGroupRows;
+    if constexpr (kEightBit) {
+      start_e4m3_product(s_, queries_.slot(), row, k);
+    } else {
+      start_product_with_transpose<kElement>(s_, queries_.slot(), row, k);
+    }
   }
 
   // Returns when the scores are there.
   FULMEN_INLINE void start_scores_and_output(const Item& item) {
     const KeyTile& k = acquire_keys();
-    pin(o_), pin(weights_);
+    output_.prepare();
     turns_.take();
     start_scores(k);
-    start_update<kElement>(o_, weights_, values_.acquire());
+    output_.start(values_.acquire());
     turns_.pass();
     draw_pattern(item);
     finish<1>(s_);
   }
 
   FULMEN_INLINE void finish_output() {
-    finish<0>(o_);
+    output_.finish(shared_.v_scales[values_.stage()]);
     values_.release();
   }
 
@@ -130,15 +138,24 @@ class Consumer {
   FULMEN_INLINE void absorb(const Item& item) {
     keys_.release();
     if (block_ == 0) queries_.release();
+    const float scale = kEightBit ? apply_scales() : this->scale();
     if constexpr (kScaleFirst) {
       hooks(item).scale_and_cap(s_, p_.scale);
       hooks(item).add_terms(s_, [&] { add_first_bias(shared_, item); });
     }
     if (kMapped ? found_.is_full == 0 : !full_blocks_.contains(block_)) mask(item);
-    softmax_.absorb<kFirst>(s_, scale());
+    softmax_.absorb<kFirst>(s_, scale);
     if constexpr (kFeatures.dropout == DropoutSource::kDrawn) keep_only(s_, drawn_, 0.0F);
     if constexpr (kFeatures.dropout == DropoutSource::kGiven)
       keep_only(s_, hooks(item).given(), 0.0F);
+  }
+
+  // Those of 8-bit inputs, which only the device can read. Returns the factor left to the softmax.
+  FULMEN_INLINE float apply_scales() {
+    const float factor = scale() * q_scale_ * k_scale_;
+    if (!ptx::any(!is_fusable(factor))) return factor;
+    s_.for_each([&](int /*row*/, int /*n*/, float& x) { x = ptx::rounded_product(x, factor); });
+    return 1.0F;
   }
 
   FULMEN_INLINE void add_first_bias(BiasStaging<false>& /*none*/, const Item& item) {
@@ -166,14 +183,16 @@ class Consumer {
 
   FULMEN_INLINE void write_output(RowTotal (&totals)[2]) {
     const Item& item = items_.slot();
-    const Place<kPacked> place{item.queries, item.head, item.first_query + warp_row_};
+    const Place<kPacked> place{item.queries, item.head, item.first_query + warp_row_,
+                               item.first_column()};
+    Sums& o = output_.sums;
     const bool is_empty[2] = {totals[0].is_empty(), totals[1].is_empty()};
-    normalise<kFeatures>(o_, totals, p_.features, item.head);
+    normalise<kFeatures>(o, totals, p_.features, item.head);
     if constexpr (kFeatures.wide) {
-      o_.for_each([&](int row, int /*n*/, float& x) { x = is_empty[row] ? 0.0F : x; });
-      store_rows<float>(p_.out, place, o_);
+      o.for_each([&](int row, int /*n*/, float& x) { x = is_empty[row] ? 0.0F : x; });
+      store_rows<float>(p_.out, place, o);
     } else {
-      auto out = narrow<kElement>(o_);
+      auto out = narrow<kElement>(o);
       UNROLLED
       for (int i = 0; i < out.kSize; ++i) out.x[i] = is_empty[i % 2] ? 0 : out.x[i];
       store(shared_, place, out);
@@ -182,7 +201,7 @@ class Consumer {
     // Lanes 0 and 1 of a quad each report one of its rows.
     const int row = ptx::lane() % 4;
     const int query = place.token + row_in_warp(row);
-    if (row < 2 && query < place.extent.length) {
+    if (row < 2 && query < place.extent.length && place.column == 0) {
       const RowTotal total = row == 0 ? totals[0] : totals[1];
       total.write(p_.statistics, place.extent.batch, place.extent.start + query, place.head);
     }
@@ -206,7 +225,7 @@ class Consumer {
   Ring<QueryTile, kConfig.q_stages> queries_;
   Ring<KeyTile, kConfig.kv_stages> keys_;
   Ring<ValueTile, kConfig.kv_stages> values_;
-  WorkQueue<Item>::Cursor items_;  // At the item that o_ belongs to.
+  WorkQueue<Item>::Cursor items_;  // At the item that output_ belongs to.
   Turns<kConsumers> turns_;
   int warp_row_;
 
@@ -214,10 +233,11 @@ class Consumer {
   Span full_blocks_;
   Block found_;  // With a map, in place of what follows from the two above.
   DrawnBits<kKeyTile, false> drawn_;
-  Softmax softmax_;
-  Accumulator<kKeyTile> s_;
-  Operand<kKeyTile> weights_;
-  Accumulator<kConfig.v_dim> o_;
+  float q_scale_;
+  float k_scale_;
+  BasicSoftmax<kEightBit> softmax_;
+  Scores s_;
+  Output<kEightBit> output_;
 };
 
 extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_forward(

@@ -3,14 +3,16 @@
 
 #include "common/cells.cuh"
 #include "common/mask.cuh"
+#include "common/softmax.cuh"
 #include "hopper/bias.cuh"
-#include "hopper/forward_parameters.h"
+#include "hopper/forward_values.cuh"
 
 namespace fulmen::hopper::forward {
 
 constexpr Element kElement = kConfig.element;
 constexpr Features kFeatures = kConfig.features;
 constexpr bool kMapped = kFeatures.mapped;
+constexpr bool kEightBit = kConfig.eight_bit;
 constexpr bool kPacked = kConfig.packed;
 constexpr int kConsumers = kConfig.consumers;
 constexpr int kQueryTile = kConfig.query_tile();
@@ -23,7 +25,7 @@ static_assert(!kMapped || kKeyTile % kCell == 0);
 constexpr int kLookahead = 2;
 
 // One tile of queries of one head.
-struct Item {
+struct alignas(16) Item {
   Extent queries;
   Extent keys;
   Band band;
@@ -34,8 +36,10 @@ struct Item {
   Span full_blocks;   // Those that need no mask.
   bool is_end;
   int32_t sequence;
+  int32_t slice;
   Span cells;  // Of keys. With a map, block 0 starts at key 0, and `blocks` counts those visited.
 
+  FULMEN_INLINE int first_column() const { return kConfig.sliced ? slice * kConfig.v_dim : 0; }
   FULMEN_INLINE Head place() const { return {sequence, head, queries, keys}; }
   FULMEN_INLINE auto cells_in(const CellPlane& plane) const {
     const Span rows{first_query, lesser(first_query + kQueryTile, queries.length)};
@@ -49,9 +53,13 @@ struct Block {
   int32_t is_full;
 };
 
-using QueryTile = Tile<kQueryTile, kConfig.qk_dim>;
-using KeyTile = Tile<kKeyTile, kConfig.qk_dim>;
-using ValueTile = Tile<kKeyTile, kConfig.v_dim>;
+constexpr int kStoredDepth = kEightBit ? kConfig.qk_dim / 2 : kConfig.qk_dim;
+static_assert(!kEightBit || (kKeyTile == kTransposedKeys && !kFeatures.has_hooks()));
+
+using QueryTile = Tile<kQueryTile, kStoredDepth>;
+using KeyTile = Tile<kKeyTile, kStoredDepth>;
+using ValueTile =
+    Tile<kEightBit ? kConfig.v_dim : kKeyTile, kEightBit ? kKeyTile / 2 : kConfig.v_dim>;
 using OutputTile = Tile<kQueryTile, kConfig.v_dim>;
 using BiasTile = Tile<kQueryTile, round_up(kKeyTile, kSlabColumns)>;
 
@@ -79,12 +87,14 @@ struct Shared : Staging<kConfig.staged_output>, BiasStaging<kConfig.staged_bias>
   WorkQueue<Item> queue;
   Gates<kConfig.kv_stages> bias_gates;
   Block blocks[kConfig.kv_stages];
+  float k_scales[kConfig.kv_stages];
+  float v_scales[kConfig.kv_stages];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 // Queries that see nothing get one block past the last key, which loads as zeros.
 FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach reach) {
-  constexpr int kAlignment = kFeatures.has_hooks() ? 32 : 1;
+  constexpr int kAlignment = kEightBit ? kKeyTile : kFeatures.has_hooks() ? 32 : 1;
   const bool is_blind = reach.any.empty();
   if constexpr (kMapped) {
     const Span cells = cells_of(reach.any);
@@ -107,7 +117,8 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
   Ring queries(shared.q, shared.q_gates);
   Scheduler scheduler(shared.queue);
   scheduler.run(p.tickets, [&](uint32_t ticket) {
-    const Sections::Job job = p.sections.job(ticket);
+    const uint32_t slices = kConfig.sliced ? p.slices : 1;
+    const Sections::Job job = p.sections.job(ticket / slices);
     const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
     const TilePlace tile =
         place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
@@ -119,7 +130,8 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
     item.queries = tile.extent;
     item.keys = extent_of(kPacked, geometry.keys, tile.sequence);
     item.band = geometry.band.resolve(item.queries.length, item.keys.length);
-    if constexpr (kFeatures.has_hooks()) item.sequence = tile.sequence;
+    item.sequence = tile.sequence;
+    item.slice = static_cast<int>(ticket % slices);
     choose_blocks(p, item, reach_of(kConfig.ranges, geometry, item.band, tile.extent, tile.tokens));
 
     scheduler.hand_out([&](const Item& item) {
@@ -163,14 +175,35 @@ FULMEN_INLINE void load_keys(const ForwardParameters& p, Shared& shared) {
       ring.claim();
       if (ptx::elect()) shared.blocks[ring.stage()] = {key, is_full};
     }
-    load_next(ring, p.k, place_of_keys(p, item, key));
+    const Place<kPacked> place = place_of_keys(p, item, key);
+    if constexpr (kEightBit) {
+      const float scale = p.k_scales.at(item.sequence, place.head, key);
+      ring.claim();
+      if (ptx::elect()) shared.k_scales[ring.stage()] = scale;
+    }
+    load_next(ring, p.k, place);
   });
 }
 
 FULMEN_INLINE void load_values(const ForwardParameters& p, Shared& shared) {
   Ring ring(shared.v, shared.v_gates);
   for_each_block<false>(p, shared, [&](const Item& item, int key) {
-    load_next(ring, p.v, place_of_keys(p, item, key));
+    Place<kPacked> place = place_of_keys(p, item, key);
+    place.column = item.first_column();
+    if constexpr (!kEightBit) return load_next(ring, p.v, place);
+
+    // A block past the last key has no tile, and any other serves it.
+    const int first = kPacked ? first_slot(item.keys.start, item.sequence, kKeyTile) : 0;
+    const int slot = lesser(first + key / kKeyTile, p.key_slots - 1);
+    const float scale = p.v_scales.at(item.sequence, place.head, key) * (1 / kEightBitBoost);
+    ValueTile& tile = ring.claim();
+    if (ptx::elect()) {
+      shared.v_scales[ring.stage()] = scale;
+      ptx::arrive_expecting(ring.full(), sizeof(ValueTile));
+      ptx::load_bytes(&tile, &transposed_values(p, item.keys.batch, place.head, slot, item.slice),
+                      sizeof(ValueTile), ring.full());
+    }
+    ring.advance();
   });
 }
 

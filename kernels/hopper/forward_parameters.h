@@ -16,6 +16,8 @@ struct ForwardConfig {
   bool ranges;
   bool scale_first;  // Scale the products before masking them, as a scale of 0 or less needs.
   Features features;
+  bool eight_bit;  // q, k and v are e4m3, and `element` is the type of the output.
+  bool sliced;     // V may be wider, and each slice of v_dim columns is an item of its own.
 
   int consumers;  // Warpgroups, each with 64 queries.
   int key_tile;
@@ -26,6 +28,21 @@ struct ForwardConfig {
 
   constexpr int query_tile() const { return consumers * kGroupRows; }
   constexpr int threads() const { return (1 + consumers) * kGroupThreads; }
+};
+
+constexpr int kTransposedKeys = 128;  // Of a tile of 8-bit values. See forward_values.cuh.
+
+// An 8-bit tensor's factors, by sequence, head and block of tokens. `data` is null if all are 1.
+struct BlockScales {
+  const float* data;
+  int64_t strides[3];
+  int32_t block;
+  int32_t last_block;
+
+  FULMEN_INLINE float at(int32_t sequence, int32_t head, int32_t token) const {
+    const int32_t index = last_block == 0 ? 0 : lesser(token / block, last_block);
+    return data ? data[sequence * strides[0] + head * strides[1] + index * strides[2]] : 1.0F;
+  }
 };
 
 struct ForwardParameters {
@@ -41,6 +58,15 @@ struct ForwardParameters {
   float scale;
   FeatureParameters features;
   TensorMap bias;  // If it is staged.
+  int32_t slices;
+
+  // Only with 8-bit inputs, which have no map of V.
+  Rows values;
+  void* transposed;
+  int32_t key_slots;  // Of one head.
+  BlockScales q_scales;
+  BlockScales k_scales;
+  BlockScales v_scales;
 };
 
 }  // namespace fulmen::hopper

@@ -30,6 +30,11 @@ FULMEN_INLINE uint32_t units_of(const void* start) {
   return units;
 }
 
+// Of one step of 16 columns along a tile with that many rows.
+FULMEN_INLINE uint64_t descriptor_at(uint32_t units, int rows, int step) {
+  return ptx::descriptor(units + step / 4 * rows * kRowUnits + step % 4 * 2);
+}
+
 // result = A B^T, for the 64 rows of A from `first_row` on.
 template <Element kElement, int kRowsA, int kRowsB, int kDepth>
 FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
@@ -42,12 +47,41 @@ FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
                                           ptx::descriptor(b_units));
   UNROLLED
   for (int step = 1; step < kDepth / 16; ++step) {
-    const auto at = [&](uint32_t units, int rows) {
-      return ptx::descriptor(units + step / 4 * rows * kRowUnits + step % 4 * 2);
-    };
-    ptx::mma_shared<kElement, true, false>(result.x, at(a_units, kRowsA), at(b_units, kRowsB));
+    ptx::mma_shared<kElement, true, false>(result.x, descriptor_at(a_units, kRowsA, step),
+                                           descriptor_at(b_units, kRowsB, step));
   }
   ptx::commit_mma();
+}
+
+// The same in e4m3, two to an element of the tiles. A may also be an operand in registers.
+template <int kRowsB, int kDepth>
+FULMEN_INLINE void start_e4m3_steps(const Tile<kRowsB, kDepth>& b, const auto& take_step) {
+  const uint32_t b_units = units_of(b.slabs[0]);
+  ptx::fence_mma();
+  UNROLLED
+  for (int step = 0; step < kDepth / 16; ++step)
+    take_step(step, descriptor_at(b_units, kRowsB, step));
+  ptx::commit_mma();
+}
+
+template <int kRowsA, int kRowsB, int kDepth>
+FULMEN_INLINE void start_e4m3_product(Accumulator<kRowsB>& result, const Tile<kRowsA, kDepth>& a,
+                                      int first_row, const Tile<kRowsB, kDepth>& b) {
+  const uint32_t a_units = units_of(a.slabs[0][first_row]);
+  start_e4m3_steps(b, [&](int step, uint64_t right) {
+    const uint64_t left = descriptor_at(a_units, kRowsA, step);
+    step == 0 ? ptx::mma_shared_e4m3<false>(result.x, left, right)
+              : ptx::mma_shared_e4m3<true>(result.x, left, right);
+  });
+}
+
+template <int kRowsB, int kDepth>
+FULMEN_INLINE void start_e4m3_product(Accumulator<kRowsB>& result, const Operand<kDepth>& a,
+                                      const Tile<kRowsB, kDepth>& b) {
+  start_e4m3_steps(b, [&](int step, uint64_t right) {
+    step == 0 ? ptx::mma_registers_e4m3<false>(result.x, a.x, right)
+              : ptx::mma_registers_e4m3<true>(result.x, &a.x[4 * step], right);
+  });
 }
 
 // result = A^T B, for one slab of each.

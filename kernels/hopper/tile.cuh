@@ -23,13 +23,14 @@ struct Place {
   Extent extent;
   int32_t head;
   int32_t token;
+  int32_t column = 0;
 
   FULMEN_INLINE auto of_slab(int slab) const {
     if constexpr (kPacked) {
-      return ptx::Coordinates<5>{{slab * kSlabColumns, kPackedRows - extent.length + token, head,
-                                  extent.start + extent.length, kPackedRows}};
+      return ptx::Coordinates<5>{{column + slab * kSlabColumns, kPackedRows - extent.length + token,
+                                  head, extent.start + extent.length, kPackedRows}};
     } else {
-      return ptx::Coordinates<4>{{slab * kSlabColumns, token, head, extent.batch}};
+      return ptx::Coordinates<4>{{column + slab * kSlabColumns, token, head, extent.batch}};
     }
   }
 };
@@ -88,15 +89,14 @@ FULMEN_INLINE void start_store(const TensorMap& map, const Place<kPacked>& place
   }
 }
 
-// A warp writes its 16 rows straight from registers, as T, from `column` on.
+// A warp writes its 16 rows straight from registers, as T.
 template <class T, bool kPacked>
-FULMEN_INLINE void store_rows(const Rows& to, const Place<kPacked>& place, const auto& values,
-                              int column = 0) {
+FULMEN_INLINE void store_rows(const Rows& to, const Place<kPacked>& place, const auto& values) {
   UNROLLED
   for (int row = 0; row < 2; ++row) {
     const int token = place.token + row_in_warp(row);
-    store_row(to.at<T>(place.extent.batch, place.extent.start + token, place.head) + column,
-              token < place.extent.length ? to.dim - column : 0, values, row);
+    store_row(to.at<T>(place.extent.batch, place.extent.start + token, place.head) + place.column,
+              token < place.extent.length ? to.dim - place.column : 0, values, row);
   }
 }
 

@@ -43,6 +43,17 @@ FULMEN_INLINE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Rounds to nearest even, and saturates at 448. `a` goes to the lowest byte.
+FULMEN_INLINE uint32_t pack_e4m3(float a, float b, float c, float d) {
+  uint32_t four;
+  asm("{ .reg .b16 low, high;\n"
+      "  cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 template <Element kElement>
 FULMEN_INLINE float2 unpack(uint32_t pair) {
   if constexpr (kElement == Element::kBfloat16) {

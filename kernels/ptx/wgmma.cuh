@@ -33,14 +33,15 @@ FULMEN_INLINE uint64_t descriptor(uint32_t low) { return uint64_t{0x40000040} <<
 // clang-format off
 #define FULMEN_D8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
-#define FULMEN_D_N64 FULMEN_D8(0), FULMEN_D8(8), FULMEN_D8(16), FULMEN_D8(24)
+#define FULMEN_D_N32 FULMEN_D8(0), FULMEN_D8(8)
+#define FULMEN_D_N64 FULMEN_D_N32, FULMEN_D8(16), FULMEN_D8(24)
 #define FULMEN_D_N80 FULMEN_D_N64, FULMEN_D8(32)
 #define FULMEN_D_N128 FULMEN_D_N80, FULMEN_D8(40), FULMEN_D8(48), FULMEN_D8(56)
 #define FULMEN_D_N176 FULMEN_D_N128, FULMEN_D8(64), FULMEN_D8(72), FULMEN_D8(80)
 #define FULMEN_D_N192 FULMEN_D_N176, FULMEN_D8(88)
 #define FULMEN_D_N256 FULMEN_D_N192, FULMEN_D8(96), FULMEN_D8(104), FULMEN_D8(112), FULMEN_D8(120)
-#define FULMEN_NAMES_N64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11" \
-    ",%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23" \
+#define FULMEN_NAMES_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define FULMEN_NAMES_N64 FULMEN_NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23" \
     ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define FULMEN_NAMES_N80 FULMEN_NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define FULMEN_NAMES_N128 FULMEN_NAMES_N80 ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51" \
@@ -76,12 +77,32 @@ FULMEN_INLINE uint64_t descriptor(uint32_t low) { return uint64_t{0x40000040} <<
                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)) \
   }
 
+FULMEN_DEFINE_MMA(32, 16, 17, 18, 19, 20)
 FULMEN_DEFINE_MMA(64, 32, 33, 34, 35, 36)
 FULMEN_DEFINE_MMA(80, 40, 41, 42, 43, 44)
 FULMEN_DEFINE_MMA(128, 64, 65, 66, 67, 68)
 FULMEN_DEFINE_MMA(176, 88, 89, 90, 91, 92)
 FULMEN_DEFINE_MMA(192, 96, 97, 98, 99, 100)
 FULMEN_DEFINE_MMA(256, 128, 129, 130, 131, 132)
+
+// The same for e4m3, with a depth of 32. The sum always runs along stored rows, and two elements take
+// the place of one of 16 bits, in shared memory and in A's registers.
+#define FULMEN_WGMMA_E4M3(n, rest, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" FULMEN_NAMES_N##n \
+               "}, " rest ", 1, 1;" : FULMEN_D_N##n : __VA_ARGS__, "n"(int{kAdd}));
+#define FULMEN_DEFINE_MMA_E4M3(n, i0, i1, i2, i3, i4, i5) \
+  template <bool kAdd> \
+  FULMEN_INLINE void mma_shared_e4m3(float (&d)[(n) / 2], uint64_t a, uint64_t b) { \
+    FULMEN_WGMMA_E4M3(n, "%" #i0 ", %" #i1 ", %" #i2, "l"(a), "l"(b)) \
+  } \
+  template <bool kAdd> \
+  FULMEN_INLINE void mma_registers_e4m3(float (&d)[(n) / 2], const uint32_t* a, uint64_t b) { \
+    FULMEN_WGMMA_E4M3(n, "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5, \
+                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)) \
+  }
+
+FULMEN_DEFINE_MMA_E4M3(64, 32, 33, 34, 35, 36, 37)
+FULMEN_DEFINE_MMA_E4M3(128, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace fulmen::ptx

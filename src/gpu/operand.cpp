@@ -56,7 +56,7 @@ Operand::Operand(const Parts& parts, Element element, const Problem& problem,
                  WorkspaceLayout& workspace)
     : parts_(parts), element_(element), packed_(problem.is_packed()) {
   const fulmen_layout& front = parts.front;
-  if (!is_present(front) || is_empty(front)) return;
+  if (!is_present(front) || is_empty(front) || parts.stays) return;
   const int64_t dim =
       round_up<int64_t>(front.shape[kDim] + (has_tail() ? parts.tail->shape[kDim] : 0),
                         kVectorBytes / bytes_of(element_of(problem)));

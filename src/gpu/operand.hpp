@@ -34,6 +34,7 @@ class Operand {
     const fulmen_layout* tail = nullptr;
     const fulmen_layout* scales = nullptr;
     int32_t scale_block = 0;
+    bool stays = false;  // It is never repacked.
   };
   // Their pointers in one run, and where their sequences lie.
   struct Data {

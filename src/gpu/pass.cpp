@@ -8,14 +8,15 @@ bool is_uneven(const Problem& p) {
          band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
-Pass::Pass(const Problem& description)
+Pass::Pass(const Problem& description, bool eight_bit)
     : Plan(description),
       device_(device_properties(description.device_index)),
-      q_(make_operand(
-          {"q", problem().q, &problem().q_tail, &problem().q_scales, problem().q_scale_block})),
-      k_(make_operand(
-          {"k", problem().k, &problem().k_tail, &problem().k_scales, problem().k_scale_block})),
-      v_(make_operand({"v", problem().v, nullptr, &problem().v_scales, problem().v_scale_block})),
+      q_(make_operand({"q", problem().q, &problem().q_tail, &problem().q_scales,
+                       problem().q_scale_block, eight_bit})),
+      k_(make_operand({"k", problem().k, &problem().k_tail, &problem().k_scales,
+                       problem().k_scale_block, eight_bit})),
+      v_(make_operand(
+          {"v", problem().v, nullptr, &problem().v_scales, problem().v_scale_block, eight_bit})),
       out_(make_operand({"out", problem().out}, !problem().is_backward())),
       dout_(make_operand(
           {"dout", problem().dout, nullptr, &problem().dout_scales, problem().dout_scale_block})),

@@ -31,7 +31,8 @@ class Pass : public Plan {
   void build_tile_map(const fulmen_arguments& arguments) const final;
 
  protected:
-  explicit Pass(const Problem& description);
+  // With `eight_bit`, the family reads q, k and v as the caller gives them.
+  explicit Pass(const Problem& description, bool eight_bit = false);
 
   // Called once, and only if there is work.
   virtual void load_kernels(const DeviceScope& scope) const = 0;

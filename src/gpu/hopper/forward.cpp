@@ -9,33 +9,54 @@ namespace {
 // Of K and V in one section. L2 holds 50 MB, but keeps what all SMs read in both of its halves.
 constexpr int64_t kSectionBytes = 16 << 20;
 
+BlockScales scales_of(const fulmen_layout& layout, const float* data, int32_t block) {
+  const auto& strides = layout.strides;
+  return {data,
+          {strides[0], strides[1], strides[2]},
+          block,
+          strides[2] == 0 ? 0 : static_cast<int32_t>(layout.shape[2] - 1)};
+}
+
 class Forward final : public Pass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description), config_(forward_config(problem())), program_(program_of(config_)) {
+      : Pass(description, takes_eight_bits(description)),
+        config_(forward_config(problem())),
+        program_(program_of(config_)),
+        slices_(ceil_div(problem().v_dim, config_.v_dim)) {
     if (!has_work()) return;
     const Problem& p = problem();
     const int64_t tiles = slots(p.queries, config_.query_tile());
-    tickets_ = countable({p.batch, p.heads, tiles}, "tiles of queries");
+    tickets_ = countable({p.batch, p.heads, tiles, slices_}, "tiles of queries");
+    if (config_.eight_bit) {
+      key_slots_ = static_cast<int32_t>(slots(p.keys, kTransposedKeys));
+      value_tiles_ = countable({p.batch, p.kv_heads, key_slots_, slices_}, "tiles of keys");
+      values_offset_ = reserve({value_tiles_, kTransposedKeys, config_.v_dim});
+    }
     const int64_t head_bytes = int64_t{p.keys} * (p.qk_dim + p.v_dim) * 2;
     const int64_t kv_heads = is_uneven(p) ? greater<int64_t>(kSectionBytes / head_bytes, 1) : 1;
     sections_ = make_sections(int64_t{p.batch} * p.heads, kv_heads * p.group(), tiles);
   }
 
   PlanSummary summary() const override {
-    return {"hopper", program_.name, repacked(), config_.query_tile(), config_.key_tile};
+    const char* values = repacked().empty() ? "v" : "v, ";
+    return {"hopper", program_.name, config_.eight_bit ? values + repacked() : repacked(),
+            config_.query_tile(), config_.key_tile};
   }
 
  private:
   void load_kernels(const gpu::DeviceScope& scope) const override {
     kernel_ = gpu::load_kernel(scope, program_, "fulmen_forward", config_.threads(), kSharedBytes);
+    if (!config_.eight_bit) return;
+    transpose_ =
+        gpu::load_kernel(scope, program_, "fulmen_forward_transpose", 2 * config_.v_dim, 0);
   }
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
-    const ForwardParameters parameters{
+    ForwardParameters parameters{
         .q = map_of(q(), a.q, a.workspace, config_.query_tile()),
         .k = map_of(k(), a.k, a.workspace, config_.key_tile),
-        .v = map_of(v(), a.v, a.workspace, config_.key_tile),
+        .v = config_.eight_bit ? TensorMap{} : map_of(v(), a.v, a.workspace, config_.key_tile),
         .out_map =
             config_.staged_output ? map_of(out(), a.out, a.workspace, kWarpRows) : TensorMap{},
         .out = out().kernels(a.out, a.workspace),
@@ -46,15 +67,36 @@ class Forward final : public Pass {
         .scale = problem().scale,
         .features = feature_parameters(a),
         .bias = config_.staged_bias ? map_of_bias(problem(), a.bias, config_.query_tile())
-                                    : TensorMap{}};
+                                    : TensorMap{},
+        .slices = slices_,
+        .values = {},
+        .transposed = nullptr,
+        .key_slots = key_slots_,
+        .q_scales = {},
+        .k_scales = {},
+        .v_scales = {}};
+    if (config_.eight_bit) {
+      const Problem& p = problem();
+      parameters.values = v().kernels(a.v, a.workspace);
+      parameters.transposed = static_cast<char*>(a.workspace) + values_offset_;
+      parameters.q_scales = scales_of(p.q_scales, a.q_scales, p.q_scale_block);
+      parameters.k_scales = scales_of(p.k_scales, a.k_scales, p.k_scale_block);
+      parameters.v_scales = scales_of(p.v_scales, a.v_scales, p.v_scale_block);
+      gpu::launch(transpose_, value_tiles_, a.stream, &parameters);
+    }
     gpu::launch(kernel_, blocks_for(tickets_), a.stream, &parameters);
   }
 
   ForwardConfig config_;
   gpu::Program program_;
+  int32_t slices_;
   uint32_t tickets_ = 0;
   Sections sections_{};
+  int32_t key_slots_ = 0;
+  uint32_t value_tiles_ = 0;
+  size_t values_offset_ = 0;
   mutable gpu::Kernel kernel_;
+  mutable gpu::Kernel transpose_;
 };
 
 }  // namespace

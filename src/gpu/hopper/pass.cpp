@@ -1,8 +1,9 @@
 #include "gpu/hopper/pass.hpp"
 
 #include <algorithm>
+#include <array>
 
-#include "hopper/limits.h"
+#include "hopper/forward_parameters.h"
 
 namespace fulmen::hopper {
 
@@ -11,12 +12,14 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
   const auto extent = [&](Axis axis) {
     return static_cast<uint64_t>(operand.layout().shape[axis]);
   };
-  const auto bytes = [](int64_t stride) { return static_cast<uint64_t>(stride * 2); };
+  // Two 8-bit elements pass for one of the map's.
+  const int width = is_eight_bit(operand.layout().dtype) && !operand.is_repacked() ? 1 : 2;
+  const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * width); };
   const uint64_t token_bytes = bytes(rows.token_stride);
   gpu::TensorMapShape shape{
       .data = rows.data,
       .rank = 4,
-      .extents = {static_cast<uint64_t>(rows.dim), extent(kToken), extent(kHead), extent(kBatch)},
+      .extents = {bytes(rows.dim) / 2, extent(kToken), extent(kHead), extent(kBatch)},
       .stride_bytes = {token_bytes, bytes(rows.head_stride), bytes(rows.batch_stride)},
       .box = {kSlabColumns, static_cast<uint32_t>(box_rows), 1, 1, 1}};
   if (operand.is_packed()) {
@@ -51,6 +54,28 @@ TensorMap map_of_bias(const Problem& p, const void* data, int box_rows) {
                                  .extents = {extent(3), extent(2), extent(1), extent(0)},
                                  .stride_bytes = {bytes(2), bytes(1), bytes(0)},
                                  .box = {kSlabColumns, static_cast<uint32_t>(box_rows), 1, 1, 1}});
+}
+
+// The row maximum and sum, and the weights, go with kernels that recompute the scores in 16 bits,
+// and must come from those same scores. Hooks are left out for want of registers.
+bool takes_eight_bits(const Problem& p) {
+  const auto suits_tma = [](const fulmen_layout& layout) {
+    const auto suits = [](int64_t stride) {
+      return stride >= 0 && stride % 16 == 0 && static_cast<uint64_t>(stride) < kPackedWrapBytes;
+    };
+    return layout.unaligned == 0 && layout.shape[kDim] % 16 == 0 && layout.shape[kDim] <= 256 &&
+           layout.strides[kDim] == 1 && std::all_of(layout.strides, layout.strides + kDim, suits);
+  };
+  const auto is_even = [](const fulmen_layout& scales, int32_t block, int32_t tile) {
+    return scales.strides[2] == 0 || block % tile == 0;
+  };
+  const std::array others{&p.row_max, &p.row_sum, &p.weights,      &p.q_tail};
+  return p.dtype == FULMEN_FLOAT8_E4M3 && !p.is_backward() && !gpu::features_of(p).has_hooks() &&
+         std::ranges::none_of(others, [](const fulmen_layout* x) { return is_present(*x); }) &&
+         suits_tma(p.q) && suits_tma(p.k) && suits_tma(p.v) &&
+         is_even(p.q_scales, p.q_scale_block, kWarpRows) &&
+         is_even(p.k_scales, p.k_scale_block, kTransposedKeys) &&
+         is_even(p.v_scales, p.v_scale_block, kTransposedKeys);
 }
 
 }  // namespace fulmen::hopper

@@ -19,6 +19,9 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
 bool bias_suits_tma(const Problem& problem);
 TensorMap map_of_bias(const Problem& problem, const void* data, int box_rows);
 
+// Whether the forward kernel reads e4m3 inputs where they lie. Otherwise they are widened first.
+bool takes_eight_bits(const Problem& problem);
+
 std::unique_ptr<Plan> make_forward(const Problem& problem);
 std::unique_ptr<Plan> make_backward(const Problem& problem);
 

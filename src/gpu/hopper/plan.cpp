@@ -6,7 +6,7 @@
 namespace fulmen::hopper {
 
 std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device) {
-  constexpr int32_t kWidestHead = 256;
+  const int32_t widest = problem.is_backward() ? 256 : 512;
   if (device.major != 9) {
     return concat("CUDA device ", device.ordinal, " (", device.name, ") has compute capability ",
                   device.major, ".", device.minor, " and the Hopper kernels need 9.0");
@@ -14,9 +14,9 @@ std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device
   if (problem.dtype == FULMEN_FLOAT32) {
     return "q, k and v are float32 and the Hopper kernels take only float16 and bfloat16";
   }
-  if (greater(problem.qk_dim, problem.v_dim) > kWidestHead) {
+  if (greater(problem.qk_dim, problem.v_dim) > widest) {
     return concat("the head dims are ", problem.qk_dim, " and ", problem.v_dim,
-                  " and the Hopper kernels take at most ", kWidestHead);
+                  " and the Hopper kernels take at most ", widest);
   }
   return {};
 }

@@ -26,6 +26,8 @@ struct Structure {
   bool ranges;
   Features features{};
   bool bias_suits_tma = false;
+  bool eight_bit = false;
+  bool sliced = false;
 };
 
 Structure structure_of(const Problem& problem) {
@@ -54,7 +56,7 @@ bool loads_biases(const Structure& structure) {
 
 // A third consumer leaves each 160 registers, which hold scores, weights and an O of 64 columns.
 int most_consumers(const Structure& structure) {
-  return structure.dims.v <= 64 && !structure.features.has_hooks() ? 3 : 2;
+  return structure.dims.v <= 64 && !structure.features.has_hooks() && !structure.eight_bit ? 3 : 2;
 }
 
 // Three consumers hide the exponentials better and run a fifth faster, but their taller tile wastes
@@ -79,8 +81,10 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
                        .v_dim = v,
                        .packed = structure.packed,
                        .ranges = structure.ranges,
-                       .scale_first = scale_first && !structure.features.has_terms(),
+                       .scale_first = scale_first && !structure.features.has_terms() && !structure.eight_bit,
                        .features = structure.features,
+                       .eight_bit = structure.eight_bit,
+                       .sliced = structure.sliced,
                        .consumers = consumers,
                        .key_tile = 128,
                        .q_stages = 1,
@@ -88,13 +92,17 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
                        .staged_output = false,
                        .staged_bias = structure.bias_suits_tma};
   // Shared memory goes first to two stages of K, V and the bias, then to a second Q, then to O.
-  const int q_bytes = tile_bytes(config.query_tile(), qk);
+  const int narrowing = config.eight_bit ? 2 : 1;
+  const int q_bytes = tile_bytes(config.query_tile(), qk / narrowing);
   const int room = kTileBytes - q_bytes;
   const int key_bytes =
-      config.kv_stages * tile_bytes(1, qk + v + (config.staged_bias ? config.query_tile() : 0));
-  const int unit = config.features.has_hooks() ? 64 : 16;
-  config.key_tile = lesser(loads_biases(structure) ? 64 : 128, room / key_bytes / unit * unit);
-  const int spare = room - config.key_tile * key_bytes;
+      tile_bytes(1, (qk + v) / narrowing + (config.staged_bias ? config.query_tile() : 0));
+  const Features& features = config.features;
+  const int unit = features.mapped || config.staged_bias ? 64 : features.has_hooks() ? 32 : 16;
+  if (room < 2 * unit * key_bytes) config.kv_stages = 1;
+  config.key_tile = lesser(loads_biases(structure) ? 64 : 128,
+                           room / (config.kv_stages * key_bytes) / unit * unit);
+  const int spare = room - config.kv_stages * config.key_tile * key_bytes;
   if (spare >= q_bytes) config.q_stages = 2;
   config.staged_output =
       !config.features.wide && spare >= q_bytes + tile_bytes(config.query_tile(), v);
@@ -115,9 +123,9 @@ BackwardConfig backward_config(const Structure& structure, bool ordered) {
   const auto [qk, v] = structure.dims;
   // A thread's registers for the dK and dV of 64 keys. It needs 80 more for a step, and has 208 in
   // a block of four warpgroups and 240 in one of three.
-  // Terms and dropout need some more, and softcap and dropout a second copy of the weights.
+  // Softcap and dropout need a second copy of the weights, which dropout can do without at a pinch.
   const Features& features = structure.features;
-  const int extra = features.softcap || features.has_dropout() ? 32 : 0;
+  const int extra = features.softcap || (features.has_dropout() && qk != 128) ? 32 : 0;
   const int accumulators = (qk + v) / 2 + extra;
   const Roles roles = accumulators <= 128   ? Roles::kOwnDq
                       : accumulators <= 160 ? Roles::kSharedDq
@@ -167,7 +175,15 @@ std::string source_of(const char* pass, const char* type, const Config& config,
 }  // namespace
 
 ForwardConfig forward_config(const Problem& problem) {
-  const Structure structure = structure_of(problem);
+  Structure structure = structure_of(problem);
+  structure.eight_bit = takes_eight_bits(problem);
+  if (structure.eight_bit) {
+    structure.dims = {problem.qk_dim <= 128 ? 128 : 256, problem.v_dim <= 64 ? 64 : 128};
+  } else if (problem.qk_dim > structure.dims.qk) {
+    structure.dims.qk = 512;
+    structure.bias_suits_tma = false;
+  }
+  structure.sliced = problem.v_dim > structure.dims.v;
   const bool three = most_consumers(structure) == 3 && fills_three_consumers(problem);
   return forward_config(structure, !is_fusable(problem.scale), three ? 3 : 2);
 }
@@ -181,10 +197,11 @@ BackwardConfig backward_config(const Problem& problem) {
 }
 
 gpu::Program program_of(const ForwardConfig& c) {
-  return {concat(name_of("forward", c), c.scale_first ? "-scale-first" : "", "-", c.query_tile(),
-                 "x", c.key_tile),
+  return {concat(name_of("forward", c), c.eight_bit ? "-e4m3" : "", c.sliced ? "-sliced" : "",
+                 c.scale_first ? "-scale-first" : "", "-", c.query_tile(), "x", c.key_tile),
           source_of("forward", "ForwardConfig", c, ", .scale_first = ", c.scale_first,
-                    ", .features = ", gpu::source_of(c.features), ", .consumers = ", c.consumers,
+                    ", .features = ", gpu::source_of(c.features), ", .eight_bit = ", c.eight_bit,
+                    ", .sliced = ", c.sliced, ", .consumers = ", c.consumers,
                     ", .key_tile = ", c.key_tile, ", .q_stages = ", c.q_stages,
                     ", .kv_stages = ", c.kv_stages, ", .staged_output = ", c.staged_output),
           kArch};
@@ -240,6 +257,19 @@ std::vector<gpu::Program> sample_programs(bool whole) {
                                     : program_of(forward_config(structure, false, 2)));
       }
     }
+  }
+  constexpr Element kBf16 = Element::kBfloat16;
+  const Features ending{.sinks = true, .wide = true};
+  const Features mapped{.mapped = true};
+  for (const Structure& structure : std::initializer_list<Structure>{
+           {kBf16, {128, 128}, false, false, {}, false, true, false},
+           {kBf16, {128, 64}, false, false, ending, false, true, false},
+           {kBf16, {256, 128}, true, false, {}, false, true, true},
+           {kBf16, {128, 128}, true, true, ending, false, true, false},
+           {kBf16, {256, 256}, true, true, {}, false, false, true},
+           {kBf16, {512, 256}, false, false, {}, false, false, true},
+           {kBf16, {512, 256}, true, false, mapped, false, false, true}}) {
+    programs.push_back(program_of(forward_config(structure, false, 2)));
   }
   return programs;
 }

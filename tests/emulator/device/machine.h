@@ -69,7 +69,7 @@ void wait_for_copies(int pending);
 void store_matrices(uint32_t row, const uint32_t* x);
 void load_matrices(uint32_t* x, uint32_t row, bool transposed);
 
-enum class Format { kFloat16, kBfloat16 };
+enum class Format { kFloat16, kBfloat16, kE4m3 };
 
 void warp_product(Format format, float* d, const uint32_t* a, const uint32_t* b);
 
@@ -90,6 +90,7 @@ void commit_products();
 void wait_for_products(int pending);
 
 uint32_t pack(Format format, float low, float high);
+uint32_t to_e4m3(float x);
 float widen(Format format, uint16_t bits);
 
 }  // namespace emulator

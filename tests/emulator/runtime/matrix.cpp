@@ -18,7 +18,32 @@ constexpr int kMostColumns = 256;
 using Eight = __m256;
 using Left = float[kRows][kDepth];
 
-Eight widen_chunk(Format format, const void* chunk) {
+float from_e4m3(uint8_t code) {
+  static const auto kValues = [] {
+    std::array<float, 256> values{};
+    for (int i = 0; i < 256; ++i) {
+      const int exponent = i / 8 % 16;
+      const auto digits = static_cast<float>(exponent == 0 ? i % 8 * 2 : i % 8 + 8);
+      values.at(i) = i % 128 == 127 ? NAN : std::ldexp(i < 128 ? digits : -digits, exponent - 10);
+    }
+    return values;
+  }();
+  return kValues.at(code);
+}
+
+// A product of 8-bit elements takes two passes: over the even ones, and over the odd ones.
+struct Reading {
+  Format format;
+  int pass = 0;
+};
+
+Eight widen_chunk(Reading reading, const void* chunk) {
+  const auto [format, pass] = reading;
+  if (format == Format::kE4m3) {
+    Eight x{};
+    for (int i = 0; i < 8; ++i) x[i] = from_e4m3(static_cast<const uint8_t*>(chunk)[2 * i + pass]);
+    return x;
+  }
   const __m128i bits = _mm_loadu_si128(static_cast<const __m128i*>(chunk));
   if (format == Format::kFloat16) return _mm256_cvtph_ps(bits);
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
@@ -48,15 +73,15 @@ int place_in_accumulator(int lane, int i, int columns) {
   return (lane / 4 + i / 2 % 2 * 8) * columns + i / 4 * 8 + lane % 4 * 2 + i % 2;
 }
 
-void unpack_left(Format format, int lane, const uint32_t* registers, Left& a) {
-  const Eight values = widen_chunk(format, registers);
+void unpack_left(Reading reading, int lane, const uint32_t* registers, Left& a) {
+  const Eight values = widen_chunk(reading, registers);
   for (int i = 0; i < 8; ++i) (&a[0][0])[place_in_accumulator(lane, i, kDepth)] = values[i];
 }
 
 // Reads `count` rows of A or columns of B from `first` on, into to[n * n_stride + k * k_stride].
 // Adds the addresses of its chunks to `chunks`.
-void read_operand(const GroupProduct& product, uint64_t descriptor, int first, int count, float* to,
-                  int n_stride, int k_stride, std::vector<uint32_t>& chunks) {
+void read_operand(const GroupProduct& product, int pass, uint64_t descriptor, int first, int count,
+                  float* to, int n_stride, int k_stride, std::vector<uint32_t>& chunks) {
   constexpr uint32_t kRowBytes = 128;
   const auto field = [&](int bit) {
     return static_cast<uint32_t>(descriptor >> bit & 0x3fff) * 16;
@@ -69,7 +94,7 @@ void read_operand(const GroupProduct& product, uint64_t descriptor, int first, i
   }
   const auto read = [&](int row, uint32_t byte) {
     chunks.push_back(swizzle(start + row / 8 * group_bytes + row % 8 * kRowBytes + byte));
-    return widen_chunk(product.format,
+    return widen_chunk({product.format, pass},
                        self->block->shared.begin_async_read("a wgmma", chunks.back()));
   };
   for (int n = 0; n < count; n += product.transposed ? 8 : 1) {
@@ -102,11 +127,9 @@ void issue(OperandsOf operands_of) {
   const GroupProduct& product = operands_of(0);
   if (!warp.is_fenced) fault("a wgmma has no fence_mma() between it and the last wait");
   HiddenAccumulator& d = warp.accumulators[product.d];
-  Left a;
   for (int lane = 0; lane < kLanes; ++lane) {
     const GroupProduct& mine = operands_of(lane);
     if (mine.a != product.a || mine.b != product.b) fault("a wgmma's descriptors differ by lane");
-    if (mine.a_registers != nullptr) unpack_left(product.format, lane, mine.a_registers, a);
     d.registers[lane] = mine.d;
   }
   if (d.unfinished++ == 0) {
@@ -119,13 +142,22 @@ void issue(OperandsOf operands_of) {
 
   std::vector<uint32_t> chunks;
   chunks.reserve(size_t{2} * (kRows + d.columns));
-  if (product.a_registers == nullptr) {
-    const int first_row = static_cast<int>(self->index / kLanes % 4 * kRows);
-    read_operand(product, product.a, first_row, kRows, a[0], kDepth, 1, chunks);
+  for (int pass = 0; pass < (product.format == Format::kE4m3 ? 2 : 1); ++pass) {
+    Left a;
+    if (product.a_registers == nullptr) {
+      const int first_row = static_cast<int>(self->index / kLanes % 4 * kRows);
+      read_operand(product, pass, product.a, first_row, kRows, a[0], kDepth, 1, chunks);
+    }
+    for (int lane = 0; product.a_registers != nullptr && lane < kLanes; ++lane) {
+      unpack_left({product.format, pass}, lane, operands_of(lane).a_registers, a);
+    }
+    static std::array<float, size_t{kDepth} * kMostColumns> b;
+    read_operand(product, pass, product.b, 0, d.columns, b.data(), 1, d.columns, chunks);
+    multiply(a, b.data(), d.values.data(), d.columns);
   }
-  static std::array<float, size_t{kDepth} * kMostColumns> b;
-  read_operand(product, product.b, 0, d.columns, b.data(), 1, d.columns, chunks);
-  multiply(a, b.data(), d.values.data(), d.columns);
+  if (product.format == Format::kE4m3) {
+    for (float& sum : d.values) sum = std::bit_cast<float>(std::bit_cast<uint32_t>(sum) & ~0x3ffU);
+  }
 
   warp.products.add([&d, chunks = std::move(chunks)] {
     for (const uint32_t chunk : chunks) self->block->shared.end_async_read(chunk);
@@ -145,6 +177,14 @@ uint32_t pack(Format format, float low, float high) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   };
   return narrow(low) | narrow(high) << 16;
+}
+
+uint32_t to_e4m3(float x) {
+  if (std::isnan(x)) return 0x7f;
+  const float size = std::min(std::abs(x), 448.0F);
+  const int exponent = size < 0x1p-6F ? -6 : std::ilogb(size);
+  const auto digits = static_cast<int>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+  return (std::signbit(x) ? 0x80 : 0) | ((exponent + 6) * 8 + digits);
 }
 
 float widen(Format format, uint16_t bits) {
@@ -190,7 +230,7 @@ void warp_product(Format format, float* d, const uint32_t* a, const uint32_t* b)
     float sums[kRows * 8];
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto [own_d, own_a, own_b] = operands_of(lane);
-      unpack_left(format, lane, own_a, left);
+      unpack_left({format}, lane, own_a, left);
       for (int i = 0; i < 4; ++i) {
         sums[place_in_accumulator(lane, i, 8)] = own_d[i];
         right[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] =

@@ -73,6 +73,16 @@ TEST(Wrappers, ApproximationsFlushAndKeepTheirLimits) {
                                   FloatEq(1 / 3.0F), 0x1p-11F, INFINITY, 0, FloatEq(1.4142135F)));
 }
 
+TEST(Wrappers, EightBitPackingRoundsToEvenAndSaturates) {
+  const std::vector<float> x{1.0625F, 1.1875F, 1000, -0.5F, 0x1p-9F, 0x1p-10F, NAN, 15.5F};
+  const Words got = Probe{R"(
+    const float* x = floats + 4 * t;
+    if (t < 2) data[8 + t] = pack_e4m3(x[0], x[1], x[2], x[3]);)"}
+                        .run(tabulate(10, [&](int i) { return bits_of(x[i % 8]); }));
+
+  EXPECT_THAT(slice(got, 8, 2), ElementsAre(0xb07e3a38, 0x587f0001));
+}
+
 TEST(Wrappers, PackingRoundsToEvenAndPutsTheFirstValueLow) {
   const std::vector<float> x{1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1p-11F, 1 + 0x3p-11F,
                              -65520,      0x1p-24F,    NAN,          -0.0F};
@@ -414,7 +424,7 @@ TEST_P(Products, OfAWarp) {
 }
 
 TEST_P(Products, OfAWarpgroupAlongStoredRows) {
-  for (const int columns : {64, 80, 128, 176, 192, 256}) {
+  for (const int columns : {32, 64, 80, 128, 176, 192, 256}) {
     const Words got = run_wgmma(columns, tile(64, a), tile(columns, b), R"(
       mma_shared<kElement, false, false>(d, descriptor(units), descriptor(units + 512));
       mma_shared<kElement, true, false>(d, descriptor(units + 2), descriptor(units + 514));)");
@@ -441,6 +451,32 @@ TEST_P(Products, OfAWarpgroupFromRegistersAcrossSlabs) {
       mma_registers<kElement>(d, x, descriptor(units + 512 + (24 * 8 << 16)));)");
 
     EXPECT_EQ(got, product(128, columns, 16, 5)) << columns;
+  }
+}
+
+// Two elements stand where one of 16 bits would.
+TEST_P(Products, OfAWarpgroupInEightBits) {
+  const auto pair = [](auto element, int row, int k) {
+    const auto code = [](int x) {
+      return (x < 0 ? 0x80 : 0) | std::array{0x00, 0x38, 0x40, 0x44, 0x48}.at(std::abs(x));
+    };
+    return static_cast<uint32_t>(code(element(row, 2 * k)) | code(element(row, 2 * k + 1)) << 8);
+  };
+  const auto stored = [&](int rows, auto element) {
+    return tabulate_halves(64 * rows, [&](int place) {
+      return pair(element, place / 64, (place % 64 / 8 ^ place / 64 % 8) * 8 + place % 8);
+    });
+  };
+  const Words fragments = tabulate_halves(
+      1024, [&](int i) { return pair(a, row_of(i / 8, i % 8), column_of(i / 8, i % 8)); });
+  for (const int columns : {64, 128}) {
+    EXPECT_EQ(run_wgmma(columns, stored(64, a), stored(columns, b), R"(
+      mma_shared_e4m3<false>(d, descriptor(units), descriptor(units + 512));
+      mma_shared_e4m3<true>(d, descriptor(units + 2), descriptor(units + 514));)"),
+              product(128, columns, 64, 0));
+    EXPECT_EQ(run_wgmma(columns, fragments, stored(columns, b),
+                        "mma_registers_e4m3<true>(d, x, descriptor(units + 512));"),
+              product(128, columns, 32, 5));
   }
 }
 

@@ -33,6 +33,11 @@ uint32_t pack(float low, float high) {
   return emulator::pack(emulator::format_of(kElement), low, high);
 }
 
+inline uint32_t pack_e4m3(float a, float b, float c, float d) {
+  using emulator::to_e4m3;
+  return to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | to_e4m3(d) << 24;
+}
+
 template <Element kElement>
 float2 unpack(uint32_t pair) {
   constexpr emulator::Format kFormat = emulator::format_of(kElement);

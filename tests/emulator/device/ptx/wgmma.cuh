@@ -29,4 +29,14 @@ void mma_registers(float (&d)[kSize], const uint32_t* a, uint64_t b) {
   emulator::start_product({emulator::format_of(kElement), 2 * kSize, true, true, d, a, 0, b});
 }
 
+template <bool kAdd, int kSize>
+void mma_shared_e4m3(float (&d)[kSize], uint64_t a, uint64_t b) {
+  emulator::start_product({emulator::Format::kE4m3, 2 * kSize, kAdd, false, d, nullptr, a, b});
+}
+
+template <bool kAdd, int kSize>
+void mma_registers_e4m3(float (&d)[kSize], const uint32_t* a, uint64_t b) {
+  emulator::start_product({emulator::Format::kE4m3, 2 * kSize, kAdd, false, d, a, 0, b});
+}
+
 }  // namespace fulmen::ptx
