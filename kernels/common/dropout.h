@@ -50,11 +50,10 @@ struct Pattern {
     // A byte alone would round the probability to 1 / 256. So each group rounds it up or down at
     // random, by bits that are independent of any one word.
     const uint32_t level = (keep + ((x[0] ^ x[1] ^ x[2] ^ x[3]) >> 16)) >> 16;
-    if (level == 256) return 0x0f0f0f0f;
     // A weight is kept if adding the level to its byte carries.
     constexpr uint32_t kTops = 0x80808080;
     const uint32_t levels = level * 0x01010101;
-    uint32_t bits = 0;
+    uint32_t bits = level / 256 * 0x0f0f0f0f;
     for (int k = 0; k < 4; ++k) {
       const uint32_t low = (x[k] & ~kTops) + (levels & ~kTops);
       bits |= (((x[k] & levels) | ((x[k] | levels) & low)) & kTops) >> (7 - k);

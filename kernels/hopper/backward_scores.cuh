@@ -137,7 +137,7 @@ FULMEN_INLINE NarrowScores to_score_gradients(const BackwardParameters& p,
     const float weight = widen<kElement>(weights, row, n);
     float& x = dp.at(row, n);
     if constexpr (kFeatures.has_dropout()) {
-      x = weight * (weight < 0.0F ? delta : fmaf(x, p.features.dropout.scale, -delta));
+      x = fmaf(fmaxf(weight, 0.0F), x * p.features.dropout.scale, -fabsf(weight) * delta);
     } else {
       x = weight * (x - delta);
     }
