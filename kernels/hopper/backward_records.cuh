@@ -74,8 +74,12 @@ FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) 
   }
 }
 
-extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_prepare(
-    const __grid_constant__ BackwardParameters p) {
+// Without the second bound, ptxas spills to get a kernel with a map down to fewer registers.
+extern "C" __global__ __launch_bounds__(
+    kHelperThreads,
+    kFeatures.mapped
+        ? 2
+        : 0) void fulmen_backward_prepare(const __grid_constant__ BackwardParameters p) {
   ptx::let_next_kernel_start();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
   const bool sees_nothing = write_record<kElement, kQueryTile, kConfig.v_dim, kFeatures>(

@@ -165,4 +165,19 @@ void draw_features(Dice& dice, const Variant& variant, Case& c) {
   if (variant[kResults] != 0 && dice.one_in(2)) c.weights = {draw_float(dice), draw_axes(dice)};
 }
 
+void suit_eight_bit_cores(Dice& dice, Case& c) {
+  c.dtype = FULMEN_FLOAT8_E4M3;
+  c.qk_dim = (c.qk_dim + 15) / 16 * 16;
+  c.v_dim = (c.v_dim + 15) / 16 * 16;
+  for (ScaleForm* form : {&c.q_scales, &c.k_scales, &c.v_scales}) {
+    *form = draw_scales(dice);
+    if (form->block != 0) form->block = dice.pick({form == &c.q_scales ? 16 : 256, 128});
+  }
+  c.tail = 0;
+  c.score_shift.reset();
+  c.mixed_storage = c.broadcast = false;
+  c.forward_only = c.from_lse = true;
+  if (c.saves()) c.saved = Saved::kWhatBackwardReads;
+}
+
 }  // namespace fulmen::conformance

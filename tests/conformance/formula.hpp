@@ -15,7 +15,7 @@ namespace fulmen::conformance {
 // The type whose roundings a result may carry. A GPU widens 8-bit inputs to bf16.
 inline fulmen_dtype working_type(const Attention& a, Device device) {
   if (!has_eight_bits(a.c.dtype)) return a.c.dtype;
-  return device == Device::kGpu ? FULMEN_BFLOAT16 : a.out.dtype();
+  return device != Device::kCpu ? FULMEN_BFLOAT16 : a.out.dtype();
 }
 
 // A tensor of sums, and the sums of their terms' sizes.
@@ -48,21 +48,24 @@ struct Sums {
 
 // A dot product as an H100's tensor cores sum it: 16 products and the sum so far at a time, each
 // cut off 25 bits below the largest exponent, and the result cut to fp32. They never round up, so
-// with terms of one sign they drift several times as far as a CPU does.
+// with terms of one sign they drift several times as far as a CPU does. FP8 tensor cores take 32
+// products at a time, and keep 13 bits at both cuts.
 template <class Real>
-double tensor_core_dot(const Real* a, const Real* b, int dim) {
+double tensor_core_dot(const Real* a, const Real* b, int dim, bool eight_bit) {
+  const int step = eight_bit ? 32 : 16;
+  const int bits = eight_bit ? 13 : 25;
   const auto cut = [](double x, int last_bit) {
     return std::ldexp(std::trunc(std::ldexp(x, -last_bit)), last_bit);
   };
   const auto exponent = [](double x) { return std::isnormal(x) ? std::ilogb(x) : -1000; };
   double sum = 0;
-  for (int first = 0; first < dim; first += 16) {
-    const int end = std::min(first + 16, dim);
+  for (int first = 0; first < dim; first += step) {
+    const int end = std::min(first + step, dim);
     int top = exponent(sum);
     for (int d = first; d < end; ++d) top = std::max(top, exponent(a[d]) + exponent(b[d]));
-    sum = cut(sum, top - 25);
-    for (int d = first; d < end; ++d) sum += cut(double{a[d]} * b[d], top - 25);
-    sum = cut(sum, exponent(sum) - 23);
+    sum = cut(sum, top - bits);
+    for (int d = first; d < end; ++d) sum += cut(double{a[d]} * b[d], top - bits);
+    sum = cut(sum, exponent(sum) - std::min(bits, 23));
   }
   return sum;
 }
@@ -108,7 +111,12 @@ class Formula {
   void add(const Row& row) {
     if (row.keys.empty() && row.sink.value_or(-kInfinity) == -kInfinity) return;
     Softmax softmax;
-    const Vector products = dots(&q_[row.query * c_.qk_dim], k_, row.keys, c_.qk_dim);
+    const Real* q = &q_[row.query * c_.qk_dim];
+    Vector products = dots(q, k_, row.keys, c_.qk_dim);
+    for (size_t j = 0; kIsPlain && on_eight_bit_cores() && j < products.size(); ++j) {
+      products[j] =
+          static_cast<Real>(tensor_core_dot(q, &k_[row.keys[j] * c_.qk_dim], c_.qk_dim, true));
+    }
     find_statistics(row, products, softmax);
     find_weights(row, products, softmax);
     for (size_t j = 0; j < row.keys.size(); ++j) {
@@ -134,11 +142,14 @@ class Formula {
     Vector slope;            // Of softcap.
   };
 
+  bool on_eight_bit_cores() const { return device_ == Device::kEightBitCores; }
+
   static Vector convert(const Values& values) { return {values.begin(), values.end()}; }
 
   Vector read(const Values& values) const {
     Vector all = convert(values);
-    if (has_eight_bits(c_.dtype) && device_ == Device::kGpu) {
+    if (has_eight_bits(c_.dtype) &&
+        (device_ == Device::kGpu || (on_eight_bit_cores() && c_.has_backward()))) {
       for (Real& x : all) x = narrow(x);
     }
     return all;
@@ -229,7 +240,7 @@ class Formula {
       rounded = softmax.doubt[best];
       if (device_ == Device::kGpu && working_ != FULMEN_FLOAT32) {
         // Only the fp32 statistics are fine enough to show how the score was summed.
-        const Real summed = scale_ * static_cast<Real>(tensor_core_dot(q, k, c_.qk_dim));
+        const Real summed = scale_ * static_cast<Real>(tensor_core_dot(q, k, c_.qk_dim, false));
         Real ignored = 0;
         if (kIsPlain) reported_max = with_terms(capped(summed), row, best, ignored);
       }
@@ -259,6 +270,8 @@ class Formula {
     row_sum.size[row.statistic] = sum * (sum_size + rounded);
     lse.value[row.statistic] = reported_max + std::log(sum);
     lse.size[row.statistic] = size + std::log(sum) + (has_terms ? 1 : 0);
+    // There a rounding of a product is 2^-14 of it, and not fp32's 2^-24.
+    if (on_eight_bit_cores()) lse.size[row.statistic] += 1024 * product_size;
   }
 
   // The plain version rounds the product and softcap, but adds the terms in fp32. Rounding large

@@ -213,6 +213,7 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
     const bool hides = backend == Backend::kCpu && dice.one_in(2);
     c.poison = hides ? Poison::kHidden : Poison::kOutsideSequences;
   }
+  if (variant.is_e4m3) suit_eight_bit_cores(dice, c);
   if (backend == Backend::kCpu) c.threads = dice.between(0, 3);
   return c;
 }

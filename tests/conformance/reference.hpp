@@ -11,7 +11,12 @@ namespace fulmen::conformance {
 void poison_unused_rows(Attention& attention);
 
 // Where plain attention is taken to run.
-enum class Device { kCpu, kGpu };
+enum class Device { kCpu, kGpu, kEightBitCores };
+
+// From the forward kernel's name.
+inline Device gpu_of(const std::string& kernel) {
+  return kernel.find("-e4m3") == std::string::npos ? Device::kGpu : Device::kEightBitCores;
+}
 
 // The accuracy rule, on all that both passes wrote. The largest error against fp64 is at most twice
 // that of plain attention in the input type, plus a few roundings of the terms summed. Infinities,

@@ -129,7 +129,7 @@ class Runner {
       require_same_bits(*twin, attention);
     }
     begin(number, "the reference");
-    const Device device = suite_.backend == Backend::kCpu ? Device::kCpu : Device::kGpu;
+    const Device device = is_gpu() ? gpu_of(kernels.empty() ? "" : kernels[0]) : Device::kCpu;
     const std::string breach = compare_with_reference(attention, device);
     require(breach.empty(), breach);
 

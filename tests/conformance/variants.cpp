@@ -134,6 +134,12 @@ std::vector<Variant> hopper_variants() {
     variants.push_back(variant_with(3 * kind, {{kSoftcap, kind}, {kSinks, 1 - kind}}));
   }
   cover_pairs(variants, kHopperKinds);
+  for (int kind = 0; kind < kHopperKinds; ++kind) {
+    Variant variant = variant_with(
+        kind, {{kPacked, 1 - kind % 2}, {kMasks, kind / 2}, {kSinks, kind / 2}, {kWide, kind / 3}});
+    variant.is_e4m3 = true;
+    variants.insert(kind == 2 ? variants.begin() + kHopperKinds + 3 : variants.end(), variant);
+  }
   return variants;
 }
 
@@ -172,7 +178,8 @@ bool Variant::has_added_terms() const {
 }
 
 bool Variant::is_plain() const {
-  return at(kMasks) != kMapped && std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
+  return !is_e4m3 && at(kMasks) != kMapped &&
+         std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
 }
 
 const std::vector<Variant>& variants_of(Backend backend) {

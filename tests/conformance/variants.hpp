@@ -45,6 +45,8 @@ constexpr int kDrawn = 1, kGiven = 2;
 constexpr int kWideOut = 1, kWideGradients = 2;
 
 struct Variant : std::array<int, kFactors> {
+  bool is_e4m3 = false;  // Forward only, in the forms that FP8 tensor cores take.
+
   const Kind& kind() const;
   bool has_added_terms() const;
   // Whether it uses nothing but the band and one range for each query.

@@ -61,6 +61,24 @@ TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
   expect_clean_compiles(hopper::all_programs());
 }
 
+// A kernel that loads biases itself may spill a few words around those loads, which ptxas starts as
+// early as it can. It must still run its products asynchronously.
+TEST(Kernels, HopperProgramsWithFeaturesCompileWithoutSpillsOrLostPerformance) {
+  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  std::vector<gpu::Program> programs;
+  for (const gpu::Program& program : hopper::sample_programs(all)) {
+    const bool loads_biases =
+        testing::Value(program.name, testing::ContainsRegex("bias|relative")) &&
+        !testing::Value(program.name, HasSubstr("-staged"));
+    if (!loads_biases) {
+      programs.push_back(program);
+    } else if (all || testing::Value(program.name, HasSubstr("-d128-"))) {
+      EXPECT_THAT(complaints(gpu::compile(program).log), testing::Each(HasSubstr(" bytes ")));
+    }
+  }
+  expect_clean_compiles(programs);
+}
+
 // The limits are those of the CUDA programming guide's table of compute capabilities.
 std::vector<gpu::DeviceProperties> portable_devices() {
   const auto device = [](int major, int minor, int kilobytes) {

@@ -171,6 +171,7 @@ Case read_case(Options& options) {
          .poison = Poison::kOutsideSequences,
          .seed = static_cast<uint32_t>(options.count("seed", 1)),
          .forward_only = flag(options, "forward_only")};
+  if (c.from_lse) c.saved = Saved::kWhatBackwardReads;
   read_masks(options, c);
   read_terms(options, c);
   read_dropout_and_types(options, c);
@@ -184,16 +185,17 @@ bool attend(Options options) {
   options.finish();
   Attention attention(c);
   poison_unused_rows(attention);
+  Device where = Device::kCpu;
   for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
     if (pass == FULMEN_BACKWARD && !c.has_backward()) break;
     const auto start = std::chrono::steady_clock::now();
     if (on_cpu) pass == FULMEN_FORWARD ? attention.forward() : attention.backward();
     const std::string kernel = on_cpu ? "cpu" : run_on_gpu(attention, pass, device);
+    if (!on_cpu && pass == FULMEN_FORWARD) where = gpu_of(kernel);
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     std::cout << kernel << ": " << time.count() << " s" << std::endl;
   }
-  const std::string breach =
-      compare_with_reference(attention, on_cpu ? Device::kCpu : Device::kGpu);
+  const std::string breach = compare_with_reference(attention, where);
   std::cout << (breach.empty() ? "matches the reference" : breach) << "\n";
   return breach.empty();
 }
