@@ -45,7 +45,7 @@ FULMEN_INLINE TilePlace place_of_slot(bool packed, const Packing& packing, int32
   return {sequence, extent, {index * tile, lesser(index * tile + tile, extent.length)}};
 }
 
-// Of a dense problem's packings, only `tokens` is set.
+// Of a dense problem's packings, only `sequences` and `tokens` are set.
 struct Geometry {
   Packing queries;
   Packing keys;

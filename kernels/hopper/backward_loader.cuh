@@ -207,6 +207,8 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
       job = p.sections.job(ticket - p.paired_tickets);
       job.unit += static_cast<int32_t>(p.paired_tickets / pairs);
     }
+    job.unit = unit_in_turn(kConfig.staged_bias, p.features.terms.biases[0],
+                            geometry.keys.sequences, geometry.kv_heads, job.unit);
     ROLLED
     for (Walk walk = paired ? Walk::kDown : Walk::kEachHeadDown;; walk = Walk::kUp) {
       hand_out(job.unit, job.rank, walk);

@@ -7,6 +7,14 @@
 
 namespace fulmen::hopper {
 
+// Units number the heads of each batch entry in turn. Where all entries share a staged bias, they
+// go head by head instead, and find it in L2. Returns the usual number of the unit that goes n-th.
+FULMEN_INLINE int unit_in_turn(bool staged, const Bias& bias, int batch, int heads, int n) {
+  return staged && bias.sequence_stride == 0 && bias.head_stride != 0
+             ? n % batch * heads + n / batch
+             : n;
+}
+
 // One thread calls it. The barrier must have been told to expect the bytes.
 template <int kQueries, int kKeys>
 FULMEN_INLINE void start_bias_load(Tile<kQueries, kKeys>& tile, const TensorMap& map,

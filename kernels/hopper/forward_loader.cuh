@@ -118,7 +118,9 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
   Scheduler scheduler(shared.queue);
   scheduler.run(p.tickets, [&](uint32_t ticket) {
     const uint32_t slices = kConfig.sliced ? p.slices : 1;
-    const Sections::Job job = p.sections.job(ticket / slices);
+    Sections::Job job = p.sections.job(ticket / slices);
+    job.unit = unit_in_turn(kConfig.staged_bias, p.features.terms.biases[0],
+                            geometry.queries.sequences, geometry.heads, job.unit);
     const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
     const TilePlace tile =
         place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
