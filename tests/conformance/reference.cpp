@@ -13,13 +13,17 @@ struct Result {
   const Sums<float>& plain;
   bool is_written;
   const Array* tail = nullptr;
+  // Whether a few elements may sum far more terms than the rest, as a table's ends do. Their floor
+  // must then not excuse the others.
+  bool is_uneven = false;
 };
 
-struct Errors {
-  double error = 0;
-  size_t place = 0;
+// What a group of elements may be off by.
+struct Allowance {
   double plain_error = 0;
-  double size = 0;
+  double largest_size = 0;
+  double total_size = 0;
+  double count = 0;
 };
 
 // Whether an fp32 result went through the working type on its way.
@@ -36,37 +40,54 @@ bool has_lost_its_digits(const Values& got, const Sums<double>& exact, fulmen_dt
 // `working` is the type that the result may have passed through, in parts.
 std::string compare(const Result& result, fulmen_dtype working) {
   constexpr double kRoundings = 3;
-  const auto& [name, array, exact, plain, is_written, tail] = result;
+  const char* name = result.name;
+  const Array& array = result.array;
+  const Array* tail = result.tail;
+  const Sums<double>& exact = result.exact;
   const fulmen_dtype dtype = array.dtype();
   const Values got = tail == nullptr ? array.values() : joined(array, *tail);
+  const auto must_be_exact = [&](size_t i) {
+    return !std::isfinite(exact.value[i]) || exact.size[i] == 0 || !std::isfinite(got[i]);
+  };
   // The statistics of rows full of a type's lowest value must not excuse those of the others.
-  std::array<Errors, 2> classes{};
+  std::array<Allowance, 2> allowances{};
+  const auto allowance_of = [&](size_t i) -> Allowance& {
+    return allowances[exact.size[i] > 0x1p120 ? 1 : 0];
+  };
   for (size_t i = 0; i < got.size(); ++i) {
     const double want = exact.value[i];
-    const bool must_be_exact = !std::isfinite(want) || exact.size[i] == 0;
-    if (must_be_exact || !std::isfinite(got[i])) {
+    if (must_be_exact(i)) {
       if (got[i] == round_to(dtype, want) || (std::isnan(got[i]) && std::isnan(want))) continue;
       return concat(name, "[", i, "] is ", got[i], ", not ", want);
     }
-    Errors& errors = classes.at(exact.size[i] > 0x1p120 ? 1 : 0);
-    if (std::abs(got[i] - want) > errors.error) errors.place = i;
-    errors.error = std::max(errors.error, std::abs(got[i] - want));
-    const double rounded = round_to(dtype, plain.value[i]);
-    errors.plain_error = std::max(
-        errors.plain_error, std::abs((std::isinf(rounded) ? plain.value[i] : rounded) - want));
-    errors.size = std::max(errors.size, exact.size[i]);
+    const double rounded = round_to(dtype, result.plain.value[i]);
+    const double plain = std::isinf(rounded) ? result.plain.value[i] : rounded;
+    Allowance& allowance = allowance_of(i);
+    allowance.plain_error = std::max(allowance.plain_error, std::abs(plain - want));
+    allowance.largest_size = std::max(allowance.largest_size, exact.size[i]);
+    allowance.total_size += exact.size[i];
+    ++allowance.count;
   }
-  for (const auto& [error, place, plain_error, size] : classes) {
-    // fp32's exponential may flush what lies below its normal numbers.
-    const double floor =
-        kRoundings * std::max(unit_roundoff(dtype), unit_roundoff(working)) * size +
-        std::max({smallest(dtype), smallest(working), 0x1p-110});
-    if (error > 2 * plain_error + floor) {
-      return concat(name, " is off by ", error, ", plain attention by ", plain_error,
-                    ", and the floor is ", floor, ": [", place, "] is ", got[place], ", not ",
-                    exact.value[place]);
-    }
+  const double rounding = std::max(unit_roundoff(dtype), unit_roundoff(working));
+  // fp32's exponential may flush what lies below its normal numbers.
+  const double least = std::max({smallest(dtype), smallest(working), 0x1p-110});
+  std::string breach;
+  double worst = 0;
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (must_be_exact(i)) continue;
+    const auto& [plain_error, largest_size, total_size, count] = allowance_of(i);
+    const double size = result.is_uneven
+                            ? std::min(largest_size, 4 * exact.size[i] + total_size / count)
+                            : largest_size;
+    const double floor = kRoundings * rounding * size + least;
+    const double error = std::abs(got[i] - exact.value[i]);
+    if (error <= 2 * plain_error + floor || error <= worst) continue;
+    worst = error;
+    breach =
+        concat(name, " is off by ", error, ", plain attention by ", plain_error,
+               ", and the floor is ", floor, ": [", i, "] is ", got[i], ", not ", exact.value[i]);
   }
+  if (!breach.empty()) return breach;
   if (dtype == FULMEN_FLOAT32 && working != dtype && has_lost_its_digits(got, exact, working)) {
     return concat(name, " is fp32, but has only the digits of ", kTypeNames.at(working));
   }
@@ -95,9 +116,10 @@ std::string compare_with_reference(const Attention& a, Device device) {
            {"dq", a.dq, exact.dq, plain.dq, backward, &a.dq_tail},
            {"dk", a.dk, exact.dk, plain.dk, backward, &a.dk_tail},
            {"dv", a.dv, exact.dv, plain.dv, backward},
-           {"dbias", a.dbias, exact.dbiases[0], plain.dbiases[0], backward},
-           {"dbias2", a.dbias2, exact.dbiases[1], plain.dbiases[1], backward},
-           {"drelative_bias", a.drelative_bias, exact.dbiases[2], plain.dbiases[2], backward},
+           {"dbias", a.dbias, exact.dbiases[0], plain.dbiases[0], backward, nullptr, true},
+           {"dbias2", a.dbias2, exact.dbiases[1], plain.dbiases[1], backward, nullptr, true},
+           {"drelative_bias", a.drelative_bias, exact.dbiases[2], plain.dbiases[2], backward,
+            nullptr, true},
            {"dsinks", a.dsinks, exact.dsinks, plain.dsinks, backward}}) {
     if (!result.is_written || !result.array.is_present()) continue;
     const Array* array = &result.array;

@@ -105,16 +105,18 @@ Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device) {
 }
 
 void add_features(Dice& dice, Problem& p) {
-  const int rarity = dice.pick({2, 5});
+  // What kernels are compiled for takes few values, since each new one is written to the cache.
+  Dice structure(dice.bits() % 16);
+  const int rarity = structure.pick({2, 4});
   const bool is_backward = p.pass == FULMEN_BACKWARD;
   const int64_t sequences =
       p.q_offsets.dtype == FULMEN_ABSENT ? p.q.shape[0] : p.q_offsets.shape[0] - 1;
   const int64_t queries = p.q.shape[1];
   const int64_t keys = p.k.shape[1];
   const int64_t heads = p.q.shape[2];
-  const auto on = [&] { return dice.one_in(rarity); };
+  const auto on = [&] { return structure.one_in(rarity); };
   const auto or_one = [&](int64_t extent) { return dice.one_in(3) ? 1 : extent; };
-  const auto any_float = [&] { return static_cast<fulmen_dtype>(dice.between(1, 3)); };
+  const auto any_float = [&] { return static_cast<fulmen_dtype>(structure.between(1, 3)); };
   const auto over_scores = [&](fulmen_dtype dtype) {
     return compact(dtype, {or_one(sequences), or_one(heads), or_one(queries), or_one(keys)});
   };
@@ -155,7 +157,7 @@ void add_features(Dice& dice, Problem& p) {
   if (on()) with_gradient(p.sinks, p.dsinks, compact(kFloat, {heads}));
   if (on()) {
     p.dropout = dice.pick({1e-300, 0.5, 1.0});
-    if (dice.one_in(3)) {
+    if (structure.one_in(3)) {
       p.dropout_mask = over_scores(dice.pick({FULMEN_BOOL, FULMEN_BIT}));
     } else if (dice.one_in(2)) {
       p.dropout_seed = compact(FULMEN_INT64, {2});
