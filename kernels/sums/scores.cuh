@@ -175,8 +175,7 @@ class Block {
         [&](int row, int n, float& x) { x = fmaf(widen<kBiasElement>(bias, row, n), scale, x); });
   }
 
-  // A score is rounded as the forward pass rounds it, and its maximum subtracted exactly, so any
-  // size will do. The clamp holds the weights to 1 if the maximum came from other roundings.
+  // Each score is rounded as the forward pass rounds it.
   FULMEN_INLINE void to_weights(Scores& s, int band, const Step& step,
                                 const RowTerms* terms) const {
     hooks(band, step).scale_and_cap(s, p_.scale);
@@ -185,17 +184,29 @@ class Block {
     } else {
       hooks(band, step).add_terms(s);
     }
-    const RowTerms mine[2] = {terms[band * kBandRows + row_in_warp(0)],
-                              terms[band * kBandRows + row_in_warp(1)]};
-    s.for_each([&](int row, int /*n*/, float& x) {
-      const float difference = x - mine[row].max;
-      x = fmaf(difference > 0.0F ? 0.0F : difference, kLog2E, -mine[row].log_sum);
-    });
+    to_exponents(
+        s, {terms[band * kBandRows + row_in_warp(0)], terms[band * kBandRows + row_in_warp(1)]});
     // After the statistics, so that a row of NaN still has 0 where it has no score.
     if (step.needs_band) hide_outside_band(s, band, step);
     if (kFeatures.mapped && step.needs_forms)
       keep_only(s, hooks(band, step).shown(), -ptx::infinity());
     s.for_each([](int /*row*/, int /*n*/, float& x) { x = ptx::exp2(x); });
+  }
+
+  // As in records.cuh, a large maximum is subtracted exactly, and a clamp then holds the weights to
+  // 1 if it came from other roundings. Only the tile that is built for speed has the fused form.
+  FULMEN_INLINE static void to_exponents(Scores& s, const RowTerms (&rows)[2]) {
+    if (kShape != Shape::kBiasTile ||
+        ptx::any(fmaxf(fabsf(rows[0].max), fabsf(rows[1].max)) > kLargeScore)) {
+      s.for_each([&](int row, int /*n*/, float& x) {
+        const float difference = x - rows[row].max;
+        x = fmaf(difference > 0.0F ? 0.0F : difference, kLog2E, -rows[row].log_sum);
+      });
+    } else {
+      s.for_each([&](int row, int /*n*/, float& x) {
+        x = fmaf(x, kLog2E, -fmaf(rows[row].max, kLog2E, rows[row].log_sum));
+      });
+    }
   }
 
   FULMEN_INLINE void hide_outside_band(Scores& s, int band, const Step& step) const {
