@@ -51,8 +51,6 @@ int blocks_for_each_multiprocessor(Shape shape) {
   return shape == Shape::kTile ? 6 : 24;
 }
 
-}  // namespace
-
 Program program_of(const sums::Config& c, const std::string& arch) {
   constexpr std::array kElements{"fp16", "bf16", "fp32"};
   constexpr std::array kShapes{"64x64", "128x128", "table"};
@@ -66,20 +64,22 @@ Program program_of(const sums::Config& c, const std::string& arch) {
           arch};
 }
 
-std::vector<sums::Config> sample_sum_configs() {
+}  // namespace
+
+std::vector<Program> sample_sum_programs(const std::string& arch) {
   using enum Element;
+  const auto program = [&](const sums::Config& config) { return program_of(config, arch); };
   Features all = sample_features(true).back();
   all.wide = false;
-  Features forward = all;
-  forward.dropout = DropoutSource::kNone;
-  return {{kBfloat16, true, Shape::kBiasTile, {.biases = {BiasType::kBfloat16}}},
-          {kFloat16,
-           true,
-           Shape::kBiasTile,
-           {.mapped = true, .biases = {BiasType::kFloat16}, .dropout = DropoutSource::kDrawn}},
-          {kFloat16, false, Shape::kTile, forward},
-          {kFloat32, true, Shape::kTile, all},
-          {kBfloat16, true, Shape::kTable, all}};
+  const Features table{
+      .mapped = true, .biases = {{}, {}, BiasType::kFloat32}, .dropout = DropoutSource::kDrawn};
+  const Features bias{
+      .mapped = true, .biases = {BiasType::kFloat16}, .dropout = DropoutSource::kDrawn};
+  return {program({kBfloat16, true, Shape::kBiasTile, {.biases = {BiasType::kBfloat16}}}),
+          program({kFloat16, true, Shape::kBiasTile, bias}),
+          program({kFloat16, false, Shape::kTile, {}}),
+          program({kBfloat16, true, Shape::kTable, table}),
+          program({kFloat32, true, Shape::kTile, all})};
 }
 
 ScoreSum::ScoreSum(const Result& result, const Problem& problem, const DeviceProperties& device,

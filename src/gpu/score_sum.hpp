@@ -9,10 +9,8 @@
 
 namespace fulmen::gpu {
 
-Program program_of(const sums::Config& config, const std::string& arch);
-
 // For the tests to compile: each shape, type and pass, and each feature.
-std::vector<sums::Config> sample_sum_configs();
+std::vector<Program> sample_sum_programs(const std::string& arch);
 
 class ScoreSum {
  public:

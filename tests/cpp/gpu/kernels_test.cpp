@@ -11,8 +11,10 @@
 
 #include "gpu/compiler.hpp"
 #include "gpu/features.hpp"
+#include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "gpu/portable/plan.hpp"
+#include "gpu/score_sum.hpp"
 #include "problem/error.hpp"
 
 namespace fulmen::test {
@@ -143,6 +145,23 @@ TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
     });
     for (size_t i = 0; i < choices.size(); ++i) {
       if (all || i == (1 + 5 * turn) % choices.size()) programs.push_back(choices[i].program);
+    }
+  }
+  expect_clean_compiles(programs);
+}
+
+// The programs take the architectures by turns, unless FULMEN_COMPILE_ALL is set.
+TEST(Kernels, HelperProgramsCompileWithoutSpills) {
+  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  const std::vector<std::string> archs{"sm_90a", "sm_80", "sm_100", "sm_120"};
+  std::vector<gpu::Program> programs;
+  for (size_t a = 0; a < archs.size(); ++a) {
+    std::vector<gpu::Program> some = gpu::sample_sum_programs(archs[a]);
+    for (const auto program : {gpu::copy_program, gpu::masks_program, gpu::rows_program}) {
+      some.push_back(program(archs[a]));
+    }
+    for (size_t n = 0; n < some.size(); ++n) {
+      if (all || n % archs.size() == a) programs.push_back(some[n]);
     }
   }
   expect_clean_compiles(programs);

@@ -212,6 +212,56 @@ void scramble(fulmen_layout& layout, bool is_input, std::mt19937& random) {
 }
 
 // The stand-in refuses a tensor map or a grid that breaks the driver's rules.
+TEST_F(Launches, ATileMapsSizeFollowsFromTheMasksAlone) {
+  const auto bytes_for = [](Problem problem, int64_t heads_stride) {
+    problem.mask = compact(FULMEN_BOOL, {2, 4, 128, 128});
+    problem.mask.strides[1] = heads_stride;
+    return Plan(on_gpu(0, problem)).tile_map_bytes();
+  };
+  Shape other = kShape;
+  other.dtype = kFloat;
+  other.dim = 300;
+  Problem banded = backward_problem(other);
+  banded.right = {FULMEN_TOP_LEFT, 0};
+  // A bit for each score that is stored, and a little for the cells.
+  const size_t bytes = bytes_for(forward_problem(kShape), 0);
+  EXPECT_THAT(bytes, AllOf(testing::Gt(2 * 128 * 128 / 8), testing::Lt(2 * 128 * 128 / 4)));
+  EXPECT_EQ(bytes_for(banded, 0), bytes);
+  EXPECT_GT(bytes_for(banded, int64_t{128} * 128), 8 * 128 * 128 / 8);
+}
+
+TEST_F(Launches, WhatTheKernelsCannotReadInPlaceIsNamed) {
+  const auto repacked = [](const Problem& problem) {
+    return std::string(Plan(on_gpu(0, problem)).describe().repacked);
+  };
+  Problem tails = backward_problem(kShape);
+  tails.q_tail = tails.dq_tail = tails.q;
+  tails.k_tail = tails.dk_tail = tails.k;
+  tails.out.dtype = kFloat;
+  EXPECT_EQ(repacked(tails), "q, q_tail, k, k_tail, out, dq, dq_tail, dk, dk_tail");
+  Problem narrow = forward_problem(kShape);
+  narrow.q.dtype = narrow.k.dtype = narrow.v.dtype = FULMEN_FLOAT8_E4M3;
+  narrow.out.dtype = kFloat;
+  EXPECT_EQ(repacked(narrow), "q, k, v");
+  narrow.out.dtype = FULMEN_FLOAT16;
+  EXPECT_EQ(repacked(narrow), "q, k, v, out");
+}
+
+// There are 2^37 scores. Their 2^21 rows take 32 MB, and the parts of a sum at most 26.
+TEST_F(Launches, ASummedGradientNeedsNoWorkspaceOfTheScoresSize) {
+  Shape shape = kShape;
+  shape.batch = 8;
+  shape.queries = shape.keys = 65536;
+  Problem problem = on_gpu(0, backward_problem(shape));
+  for (const auto& [queries, keys] : {std::pair{1, 1}, {1, 65536}, {65536, 1}, {65536, 65536}}) {
+    problem.bias = compact(FULMEN_BFLOAT16, {1, 1, queries, keys});
+    problem.dbias = {};
+    const size_t without = Plan(problem).workspace_bytes();
+    problem.dbias = problem.bias;
+    EXPECT_LT(Plan(problem).workspace_bytes() - without, 58 << 20);
+  }
+}
+
 TEST_F(Launches, TheDriverAcceptsThoseOfAnyLayout) {
   std::mt19937 random(3);
   const auto pick = [&](std::initializer_list<int64_t> values) {

@@ -2,14 +2,21 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "gpu/portable/plan.hpp"
+#include "gpu/score_sum.hpp"
 
 int main() {
   std::vector<fulmen::gpu::Program> programs = fulmen::hopper::all_programs();
   for (const auto& program : fulmen::hopper::sample_programs(false)) programs.push_back(program);
   for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024})) {
     programs.push_back(sized.program);
+  }
+  for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
+  for (const auto program :
+       {fulmen::gpu::copy_program, fulmen::gpu::masks_program, fulmen::gpu::rows_program}) {
+    programs.push_back(program("sm_80"));
   }
   for (const fulmen::gpu::Program& program : programs) {
     if (!(std::ofstream(program.name + ".cu") << program.source)) return EXIT_FAILURE;
