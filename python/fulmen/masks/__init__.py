@@ -4,6 +4,7 @@ A mask is an immutable value: it copies the arrays that it is made from. Make it
 every layer, and what the kernels need is built once.
 """
 
+from fulmen.masks._bias import from_bias
 from fulmen.masks._mask import Mask, dense
 from fulmen.masks._mask import _as_mask as _as_mask
 from fulmen.masks._named import (
@@ -12,7 +13,6 @@ from fulmen.masks._named import (
     chunk,
     documents,
     flashmask,
-    from_bias,
     global_tokens,
     hidden_queries,
     key_ranges,

@@ -17,7 +17,7 @@ from fulmen.masks._terms import All, AnyOf, HiddenQueries, Outweighed, Table, Te
 class Mask:
     """Made by the functions of `fulmen.masks`, and by `&` and `|`. `print(mask)` draws it."""
 
-    __slots__ = ("_band", "_built", "_factors", "_windows")
+    __slots__ = ("_band", "_blocks", "_built", "_factors", "_windows")
     __array_ufunc__ = None  # Makes `array & mask` reach __rand__.
 
     def __init__(self, *, _terms: tuple[Term, ...] = ()) -> None:
@@ -32,6 +32,7 @@ class Mask:
         band, clashing = _lower.band_of(self._windows)
         self._band = None if clashing or self._factors else Visibility(band)
         self._built: dict[Hashable, Any] = {}
+        self._blocks: tuple[tuple[int, ...], Visibility] | None = None
 
     def __and__(self, other: "Mask | Array") -> "Mask":
         return Mask(_terms=self._terms() + _owned(other)._terms())
@@ -116,18 +117,26 @@ class Mask:
             if not self._factors:
                 return Visibility(_lower.band_of(windows)[0])
 
+        # A trace cannot evaluate a mask into blocks, but may use those of an earlier call.
+        if self._blocks is not None and packing is None and framework.is_traced(q):
+            earlier_shape, earlier = self._blocks
+            if earlier_shape == shape and getattr(earlier.blocks, "device", None) == q.device:
+                return earlier
+
+        # What depends on the offsets of packed sequences would miss a change made to them in place.
+        is_kept = (packing is None or self._ignores_offsets()) and not any(
+            isinstance(term, Table) and term.borrowed for term in self._factors
+        )
+
         def build() -> Visibility:
             grid = Grid(framework, q, shape, packing)
             forms = _lower.lower(grid, windows, self._factors, self._built)
-            return Visibility(*forms[:8], {} if is_kept and framework.may_wait(q) else None)
+            if not (is_kept and framework.may_wait(q)):
+                return forms
+            if forms.blocks is not None and packing is None:
+                self._blocks = shape, forms
+            return forms._replace(maps={})
 
-        is_kept = True
-        for term in self._factors:
-            if isinstance(term, Table) and term.borrowed:
-                is_kept = False
-        # What depends on the offsets of packed sequences would miss a change made to them in place.
-        if packing is not None and not self._ignores_offsets():
-            is_kept = False
         if not is_kept:
             return build()
         return framework.remember(self._built, (shape, packing is None), q, build)

@@ -1,13 +1,11 @@
 """The functions that make masks."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from fulmen._framework import framework_of, is_tensor
 from fulmen._integers import Integers, IntegersLike
 from fulmen._types import INT32_MAX, Array
 from fulmen.masks import _ranges, _terms
@@ -257,32 +255,3 @@ def predicate(function: Callable[[Any, Any, Any, Any], Any]) -> Mask:
     if not callable(function):
         raise TypeError(f"predicate: function must be callable, not a {type(function).__name__}.")
     return Mask(_terms=(_terms.Predicate(function),))
-
-
-def from_bias(bias: Array, *, max_score: float = 1e38) -> Mask:
-    """Hides the keys to which `bias` leaves no weight. Pass it beside that bias to skip tiles.
-
-    Those are the entries of -inf, and those so far below the largest of their row that no scores
-    of at most `max_score` in size make up for it. The default is enough for the lowest value of
-    bfloat16 and float32. float16's, -65504, needs a `max_score` of at most 32000.
-    """
-    if not (is_tensor(bias) or isinstance(bias, np.ndarray)) or "float" not in str(bias.dtype):
-        kind = getattr(bias, "dtype", type(bias).__name__)
-        raise TypeError(f"from_bias: bias must be a floating-point tensor or array, not {kind}.")
-    if bias.ndim > 4:
-        raise ValueError(f"from_bias: bias must have at most four axes, not {list(bias.shape)}.")
-    if not is_tensor(max_score) and not max_score >= 0:
-        raise ValueError(f"from_bias: max_score must not be negative, but is {max_score}.")
-    xp, shape = framework_of(bias).xp, (1,) * (4 - bias.ndim) + tuple(bias.shape)
-    bias = _terms.unbroadcast(bias.detach() if is_tensor(bias) else bias)
-    if bias.shape[3] == 0:
-        return Mask()
-
-    largest = xp.amax(bias, -1)[..., None]
-    top = xp.asarray(largest, dtype=xp.float64)
-    # exp(-128) is 0 in fp32. The factors allow for the rounding of the scores and of their sums.
-    limit = xp.minimum(top * (1 - 2**-20), top * (1 + 2**-20)) - (2.02 * max_score + 128)
-    limit = xp.where(limit > -3.4e38, limit.clip(None, 3.4e38), -math.inf)
-    strong = ~(bias <= xp.asarray(limit, dtype=xp.float32))
-    tables = _terms.Table(strong, shape), _terms.Table(bias == largest, shape)
-    return Mask(_terms=(_terms.Outweighed(*tables),))

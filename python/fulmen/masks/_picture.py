@@ -72,7 +72,7 @@ class Picture:
 
     def _classify(self, size: int) -> np.ndarray[Any, Any]:
         blocks = _tiles.classify(self._rule, size, with_bits=False)[0]
-        return self._rule.grid.framework.to_host(blocks)[0, 0]
+        return self._rule.grid.framework.to_host(blocks[0, 0])
 
     def _cells(self, most: int) -> tuple[int, np.ndarray[Any, Any]]:
         """The side of a cell, and the state of each."""

@@ -239,6 +239,10 @@ class KeyRanges(Range):
         return f"key_ranges(<{list(self.ranges.shape)}>{columns})"
 
     def bounds(self, grid: Grid) -> Bounds:
+        ranges = self.beside(grid)
+        return ranges[..., 0], ranges[..., 1]
+
+    def beside(self, grid: Grid) -> Array:
         ranges = with_four_axes(self.ranges.beside(grid.framework, grid.like))
         if ranges.shape[1] != 1 and ranges.shape[1] != grid.heads:
             raise ValueError(
@@ -246,7 +250,7 @@ class KeyRanges(Range):
                 f"{grid.heads}."
             )
         ranges = grid.of_tokens("key_ranges", ranges, of_keys=False)
-        return ranges[..., 2 * self.pair], ranges[..., 2 * self.pair + 1]
+        return ranges[..., 2 * self.pair : 2 * self.pair + 2]
 
     def arrays(self) -> list[Array]:
         return [self.ranges.values]
@@ -357,6 +361,8 @@ def split(factors: list[Term], around: list[Range]) -> tuple[list[Range], list[T
 
 def to_key_ranges(grid: Grid, union: list[Range]) -> Array:
     """The C ABI's form."""
+    if len(union) == 1 and isinstance(union[0], KeyRanges):
+        return union[0].beside(grid)
     bounds = [bound for part in union for bound in part.bounds(grid)]
     zeros = 0 * grid.arange(1)
     for bound in bounds:

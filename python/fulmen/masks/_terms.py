@@ -177,9 +177,13 @@ class GlobalPositions(Term):
 
     def over(self, grid: Grid) -> Rule:
         given = self.positions.beside(grid.framework, grid.like)
-        at = grid.positions(from_end=True)
-        queries = (grid.xp.isin(at, given) & (at >= 0))[..., None]
-        keys = grid.xp.isin(grid.arange(grid.keys), given)[None, None, None]
+        given, count = given[given.argsort()][None], grid.framework.count_at_most
+
+        def is_global(at: Array) -> Array:
+            return (count(given, at) > count(given, at - 1)) & (at >= 0)
+
+        queries = is_global(grid.positions(from_end=True)[0, 0])[None, :, :, None]
+        keys = is_global(grid.arange(grid.keys))[None, None]
         return _rules.Joined(grid, [_rules.Lookup(grid, x) for x in (queries, keys)], union=True)
 
     def arrays(self) -> list[Array]:
