@@ -28,12 +28,16 @@ LAYERS = [0, 11, 17, 29]
 TOKENS = 1000
 
 
-def load(name):
+def download(factory, name, **options):
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return factory.from_pretrained(name, **options)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
+
+
+def load(name):
+    model = download(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+    tokenizer = download(transformers.AutoTokenizer, name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     return model, tokenizer
 
@@ -69,6 +73,60 @@ def test_left_padded_batch_matches_eager_attention(name, monkeypatch):
     assert logit_error <= 1e-4
     assert all(error <= 1e-3 for error in gradient_errors)
     assert torch.equal(text, eager_text)
+
+
+def inputs_for(name, model):
+    """Small ones: an image of 4 x 4 patches, and a second of sound."""
+    generator = torch.Generator().manual_seed(0)
+    if "vit" in name:
+        pixels = torch.randn(2, 3, 64, 64, generator=generator)
+        return {"pixel_values": pixels, "interpolate_pos_encoding": True}
+    if "whisper" in name:
+        positions = model.encoder.embed_positions
+        model.config.max_source_positions = positions.num_embeddings = 50
+        positions.weight.data = positions.weight.data[:50]
+        ids = torch.tensor([[50258, 50259, 50359, 50363, 400, 370]])
+        sound = torch.randn(1, 80, 100, generator=generator) / 2
+        return {"input_features": sound, "decoder_input_ids": ids}
+    batch = download(transformers.AutoTokenizer, name)(PROMPTS, padding=True, return_tensors="pt")
+    return {**batch, **({"decoder_input_ids": batch.input_ids[:, :4]} if "t5" in name else {})}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-t5/t5-small",
+        "google-bert/bert-base-uncased",
+        "google/vit-base-patch16-224",
+        "openai/whisper-tiny",
+    ],
+)
+def test_encoders_and_their_decoders_match_eager_attention(name, monkeypatch):
+    fulmen.integrations.transformers.register()
+
+    def results(attention):
+        torch.manual_seed(0)
+        model = download(transformers.AutoModel, name, attn_implementation=attention)
+        out = model(**inputs_for(name, model)).last_hidden_state
+        (out * torch.randn(out.shape, generator=torch.Generator().manual_seed(1))).sum().backward()
+        # A bias on the keys moves a whole row of scores, so its true gradient is 0.
+        return out.detach(), {
+            key: parameter.grad
+            for key, parameter in model.named_parameters()
+            if parameter.grad is not None and not key.endswith(("key.bias", "k_proj.bias"))
+        }
+
+    eager_out, eager_gradients = results("eager")
+    monkeypatch.delattr(torch.nn.functional, "softmax")  # So eager attention cannot stand in.
+
+    out, gradients = results("fulmen")
+
+    errors = {key: relative_error(gradients[key], exact) for key, exact in eager_gradients.items()}
+    of_bias = [f"{error:.1e}" for key, error in errors.items() if "relative_attention" in key]
+    print(f"{name}: {relative_error(out, eager_out):.1e}, {max(errors.values()):.1e}", *of_bias)
+    assert relative_error(out, eager_out) <= 1e-4
+    assert all(error <= 1e-3 for error in errors.values())
+    assert len(of_bias) == (2 if "t5" in name else 0)
 
 
 def capture():

@@ -43,6 +43,15 @@ MODELS = {
         "q_lora_rank": 32,
         "kv_lora_rank": 32,
     },
+    "gemma2": {**GROUPED, "sliding_window": 9, "attn_logit_softcapping": 0.5},
+    "gemma3_text": {
+        **GROUPED,
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "gpt_oss": {**GROUPED, "sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # With ReLU, one rounding across its kink moves a 16-bit gradient by several percent.
+    "t5": {"d_ff": 64, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"},
     "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
     "bert": {},
     "modernbert": {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
@@ -55,7 +64,9 @@ def build(kind, attention="fulmen", **changes):
     config = transformers.AutoConfig.for_model(kind, **{**SIZES, **MODELS.get(kind, {}), **changes})
     factory = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
     torch.manual_seed(0)
-    return factory.from_config(config, attn_implementation=attention).eval()
+    return factory.from_config(
+        config, attn_implementation=attention, experts_implementation="eager"
+    ).eval()
 
 
 @pytest.fixture
@@ -67,13 +78,13 @@ def trio(kind, target, **changes):
     """The model with Fulmen, with eager attention in the same type, and with SDPA in fp64.
 
     Eager attention does its softmax in fp32, where fp64's lowest value becomes -inf and a row of
-    padding NaN.
+    padding NaN. Only it has a soft cap and sinks, though.
     """
     ours = build(kind, **changes).to(*target)
     plain = copy.deepcopy(ours)
     plain.set_attn_implementation("eager")
     exact = copy.deepcopy(ours).double()
-    exact.set_attn_implementation("sdpa")
+    exact.set_attn_implementation("eager" if kind in ("gemma2", "gpt_oss") else "sdpa")
     return ours, plain, exact
 
 
@@ -83,6 +94,7 @@ def assert_agrees(ours, plain, exact):
     def error(x):
         return float((x.double() - exact).norm() / exact.norm())
 
+    print(f"against eager: {float((ours - plain).abs().max() / plain.abs().max()):.1e}")
     assert error(plain) < 0.1
     assert error(ours) <= 2 * error(plain)
 
@@ -95,7 +107,13 @@ def tokens(batch, length, device="cpu"):
 def padding(side, length, device="cpu"):
     """For three rows: one whole, one short, and one of a single token."""
     real = torch.arange(length) < torch.tensor([[length], [length // 3], [1]])
-    return {"left": real.flip(1), "right": real, "none": real | True}[side].long().to(device)
+    sides = {
+        "left": real.flip(1),
+        "right": real,
+        "inside": real | real.flip(1),
+        "none": real | True,
+    }
+    return sides[side].long().to(device)
 
 
 def output_and_gradient(model, real=None, call=None, **inputs):
@@ -124,14 +142,28 @@ def test_padded_batch_matches_eager(kind, side, target):
     assert_all_agree(*results)
 
 
-def test_cross_attention_matches_eager(target):
+@pytest.mark.parametrize("kind", ["gemma2", "gemma3_text", "gpt_oss", "deepseek_v3"])
+def test_soft_caps_sinks_and_padding_with_holes_match_eager(kind, target):
+    ids, real = tokens(3, 50, target[0]), padding("none", 50, target[0])
+    real[0, 20:23] = real[1, 45:] = 0
+
+    results = [
+        output_and_gradient(model, real, input_ids=ids, attention_mask=real)
+        for model in trio(kind, target)
+    ]
+
+    assert_all_agree(*results)
+
+
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_cross_attention_matches_eager(kind, target):
     inputs = {
         "input_ids": tokens(3, 40, target[0]),
         "attention_mask": padding("right", 40, target[0]),
         "decoder_input_ids": tokens(3, 7, target[0]),
     }
 
-    assert_all_agree(*(output_and_gradient(model, **inputs) for model in trio("bart", target)))
+    assert_all_agree(*(output_and_gradient(model, **inputs) for model in trio(kind, target)))
 
 
 def test_decoder_made_bidirectional_matches_eager(target):
@@ -164,7 +196,7 @@ def test_packed_documents_match_separate_ones(kind, told_by, target):
     )
 
 
-@pytest.mark.parametrize("side", ["left", "none"])
+@pytest.mark.parametrize("side", ["left", "inside", "none"])
 @pytest.mark.parametrize(
     ("kind", "cache"),
     [*itertools.product(["llama", "mistral"], ["dynamic", "static"]), ("llama4_text", "dynamic")],
@@ -202,6 +234,8 @@ def test_compiles_as_one_graph_for_any_length(kind, side, target):
 
     for length, stance in ((20, "default"), (37, "fail_on_recompile")):
         real = side and padding(side, length, target[0])
+        if side:
+            real[0, 5:7] = 0
         inputs = {"input_ids": tokens(3, length, target[0]), "attention_mask": real}
         with torch.compiler.set_stance(stance):
             result = output_and_gradient(ours, real, compiled, use_cache=False, **inputs)
@@ -236,18 +270,18 @@ def test_autocast_and_checkpointing(target):
     )
 
 
-@pytest.mark.parametrize("form", ["boolean", "lowest", "infinite"])
-def test_users_own_mask_of_one_range_per_query_is_converted(form, target):
-    index = torch.arange(30, device=target[0])
-    prefix = ((index <= index[:, None]) | (index < 11))[None, None]
+@pytest.mark.parametrize("form", ["boolean", "lowest", "infinite", "bias"])
+def test_users_own_mask_with_holes_for_each_head(form, target):
+    index = torch.arange(256, device=target[0])
+    seen = torch.stack([(index - index[:, None]) % step == 0 for step in (2, 3)])[None]
     hidden = -torch.inf if form == "infinite" else torch.finfo(target[1]).min
-    added = torch.where(prefix, 0.0, hidden).to(target[1])
+    added = torch.where(seen, index.sin() if form == "bias" else 0.0, hidden).to(target[1])
     ours, plain, exact = trio("llama", target)
 
     results = [
-        output_and_gradient(model, input_ids=tokens(2, 30, target[0]), attention_mask=mask)
+        output_and_gradient(model, input_ids=tokens(1, 256, target[0]), attention_mask=mask)
         for model, mask in (
-            (ours, prefix if form == "boolean" else added),
+            (ours, seen if form == "boolean" else added),
             (plain, added),
             (exact, added.double()),
         )
@@ -292,98 +326,95 @@ def test_image_tokens_see_each_other_both_ways():
     assert mask[1, 0].tolist() == [[0, end] for end in (1, 4, 4, 4, 5, 7, 7)]
 
 
-def test_custom_predicate_of_two_ranges_is_refused():
-    with pytest.raises(NotImplementedError, match="several separate ranges"):
-        make_causal_mask(10, and_mask_function=lambda b, h, i, j: (j == 0) | (j > i - 3))
+@pytest.mark.parametrize("traced", [False, True])
+def test_custom_predicate_of_two_ranges_stays_boolean(traced, monkeypatch):
+    monkeypatch.setattr(_transformers_masks, "is_tracing", lambda _: traced)
+
+    mask = make_causal_mask(4, and_mask_function=lambda b, h, i, j: (j == 0) | (j == i))
+
+    assert mask[1, 0].int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 0, 1]]
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_generating_from_a_right_padded_batch_is_refused(kind, cache):
-    inputs = {"attention_mask": padding("right", 6), "cache_implementation": cache}
+def test_a_block_with_a_gap_is_refused_only_in_a_trace(monkeypatch):
+    blocks = torch.tensor([0, -1, 0]).expand(2, -1)
+    assert make_causal_mask(3, block_sequence_ids=blocks)[0, 0, 0].tolist() == [True, False, True]
+    monkeypatch.setattr(_transformers_masks, "is_tracing", lambda _: True)
 
-    with pytest.raises(NotImplementedError, match=r"[Pp]ad on the left"):
-        build(kind).generate(tokens(3, 6), max_new_tokens=2, **inputs)
-
-
-def test_holes_are_refused_in_a_compiled_graph():
-    torch.compiler.reset()
-    model = torch.compile(build("llama"), fullgraph=True, backend="aot_eager")
-
-    with pytest.raises(NotImplementedError, match="padding between real tokens"):
-        model(tokens(1, 4), attention_mask=torch.tensor([[1, 0, 1, 1]]), use_cache=False)
-
-
-def test_holes_are_refused_on_every_device(device):
-    real = torch.tensor([[True, False, True, True]], device=device)
-
-    with pytest.raises(NotImplementedError, match="padding between real tokens"):
-        _transformers_masks.make_mask(1, 4, 4, attention_mask=real, device=device)
+    with pytest.raises(NotImplementedError, match="must be adjacent"):
+        make_causal_mask(3, block_sequence_ids=blocks)
+    assert len(_transformers_masks.SEVERAL_RANGES) <= 254  # The most that a GPU can assert.
 
 
 @pytest.mark.cuda
 def test_a_padded_batch_can_be_captured_in_a_graph_cuda():
     model = build("llama", use_cache=False).to("cuda", torch.bfloat16).requires_grad_(False)
     ids, real = tokens(3, 50, "cuda"), padding("right", 50, "cuda")
-    expected = model(ids, attention_mask=padding("left", 50, "cuda")).logits
+    expected = model(ids, attention_mask=padding("inside", 50, "cuda")).logits
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         logits = model(ids, attention_mask=real).logits
 
-    real.copy_(padding("left", 50, "cuda"))
+    real.copy_(padding("inside", 50, "cuda"))
     graph.replay()
 
     assert torch.equal(logits, expected)
 
 
-def test_messages_fit_a_device_side_assertion():
-    masks = _transformers_masks
-    assert max(map(len, (masks.HOLES, masks.SEVERAL_RANGES, masks.BIAS))) <= 254
-
-
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        (~torch.eye(5, dtype=torch.bool)[None, None], "several separate ranges"),
-        (torch.full((1, 1, 5, 5), -0.5), "a bias"),
-        (torch.full((1, 1, 5, 5), torch.nan), "a bias"),
-        (torch.zeros(1, 1, 5, 5, requires_grad=True), "needs a gradient"),
-        (torch.zeros(1, 2, 5, 5), r"one for all heads, but is torch.float32 \[1, 2, 5, 5\]"),
-        (torch.zeros(1, 1, 5, 6), r"\[batch, 1, 5, 5\]"),
+        (torch.zeros(1, 1, 5, 6), r"bias has shape.*5, the number of keys"),
         (torch.ones(1, 1, 5, 5, dtype=torch.int64), "boolean or float"),
     ],
 )
-def test_other_masks_of_the_users_are_refused(mask, message):
-    with pytest.raises((NotImplementedError, ValueError), match=message):
+def test_masks_that_do_not_fit_are_refused(mask, message):
+    with pytest.raises(ValueError, match=message):
         build("llama")(tokens(1, 5), attention_mask=mask)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("gemma2", GROUPED, r"Gemma2Attention asks for a soft cap .*\(softcap\)"),
-        ("gpt_oss", {**GROUPED, "num_local_experts": 4}, r"attention sinks \(s_aux\)"),
-        ("t5", {"d_ff": 64}, r"bias on the scores \(position_bias\)"),
-        ("bloom", {}, "BloomConfig compute attention themselves"),
-        ("doge", {}, "DogeConfig compute attention themselves"),
-    ],
-)
-def test_models_that_need_more_are_refused(kind, changes, message):
-    model = build(kind, **changes)
-
-    with pytest.raises(NotImplementedError, match=message):
-        (model.encoder if kind == "t5" else model)(tokens(1, 5))
+@pytest.mark.parametrize("kind", ["bloom", "doge"])
+def test_models_with_attention_of_their_own_are_refused(kind):
+    with pytest.raises(NotImplementedError, match="Config compute attention themselves"):
+        build(kind)(tokens(1, 5))
 
 
-@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_indices"])
+@pytest.mark.parametrize("name", ["sinks", "head_mask", "indices", "block_indices"])
 def test_unsupported_keywords_are_refused(name):
     with pytest.raises(NotImplementedError, match=f'{name}.*attn_implementation="eager"'):
         build("llama")(tokens(1, 5), **{name: True})
 
 
-def test_dropout_is_refused_only_in_training():
-    model = build("gpt2", attn_pdrop=0.1)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "gpt_oss", "t5"])
+def test_output_attentions_match_eager(kind, target):
+    inputs = {"attention_mask": padding("right", 12, target[0]), "output_attentions": True}
 
-    assert model(tokens(1, 5)).logits.isfinite().all()
-    with pytest.raises(NotImplementedError, match=r"dropout of 0\.1.*attn_pdrop"):
-        model.train()(tokens(1, 5))
+    results = [
+        (model.encoder if kind == "t5" else model)(tokens(3, 12, target[0]), **inputs).attentions
+        for model in trio(kind, target)[:2]
+    ]
+
+    assert len(results[0]) == 2
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5 if target[0] == "cpu" else 0.05)
+
+
+def test_dropout_matches_eager_attention_with_the_same_pattern(target, monkeypatch):
+    seeds, attention = [], fulmen.attention
+
+    def keep_seed(*inputs, extras, **options):
+        out, seed = attention(*inputs, extras="dropout_seed", **options)
+        seeds.append(seed)
+        return out
+
+    def drop(weights, p, training):
+        pattern = fulmen.dropout_pattern(fulmen.Dropout(p, seed=next(replay)), weights.shape)
+        return weights * pattern / (1 - p)
+
+    monkeypatch.setattr(fulmen, "attention", keep_seed)
+    monkeypatch.setattr(torch.nn.functional, "dropout", drop)
+    ours, plain, exact = (model.train() for model in trio("llama", target, attention_dropout=0.3))
+    exact.set_attn_implementation("eager")
+    replay = (seeds[n % 2] for n in itertools.count())
+
+    ids = tokens(2, 20, target[0])
+    assert_all_agree(*(output_and_gradient(m, input_ids=ids) for m in (ours, plain, exact)))
+    assert not torch.equal(*seeds)

@@ -1,9 +1,12 @@
-"""The masks of transformers, as one range of keys for each query.
+"""The masks of transformers, as one range of keys for each query where they allow it.
 
 A mask is made once per forward pass and handed to every layer. It has to be a plain 4-D tensor to
-survive `generate`, device maps and torch.compile, so it is int32 [batch or 1, 1, queries, width]
-with the range (begin, end) in its first two columns. The ranges alone are the whole mask. The
-width adds what the host knows about them, which lets a layer choose a cheaper kernel.
+survive `generate`, device maps and torch.compile, so it is int32 [batch or 1, 1, rows, width], with
+a range (begin, end) in its first two columns. There is a row for each query, with the keys that it
+sees. If the padding may have holes, a row for each key follows, with the queries that it is hidden
+from. The width adds what the host knows, which lets a layer choose a cheaper kernel.
+
+A pattern that leaves some query several ranges is boolean [batch, 1, queries, keys] instead.
 """
 
 import sys
@@ -13,6 +16,9 @@ from typing import Any
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+from fulmen import masks
+from fulmen._types import INT32_MAX
 
 # Widths.
 ANY_RANGES = 2
@@ -25,18 +31,10 @@ BITS_AT_ONCE = 1 << 24
 READ_THEIR_MASKS = ("doge",)
 
 # A device-side assertion takes at most 254 characters.
-HOLES = (
-    "fulmen: attention_mask has padding between real tokens, as when generating from a "
-    'right-padded batch. Pad on the left (tokenizer.padding_side = "left"), or use '
-    'attn_implementation="sdpa".'
-)
 SEVERAL_RANGES = (
-    "fulmen: the mask gives a query several separate ranges of keys, and only one is supported. "
-    'If you generate from a padded batch, pad on the left; else use attn_implementation="sdpa".'
-)
-BIAS = (
-    "fulmen: a float attention_mask may hold only 0, and -inf or its type's lowest value. Other "
-    'values are a bias, which is not supported. Use attn_implementation="sdpa".'
+    "fulmen: in a compiled or captured graph, the model's own pattern must leave each query one "
+    "range of keys, so the tokens of one block_sequence_id must be adjacent. Or pass the mask as a "
+    "4-D tensor."
 )
 
 
@@ -78,68 +76,66 @@ def make_mask(
         width = WITHIN_CAUSAL
     causal = causal or (allow_is_causal_skip and unlimited)
 
+    def rows(first: int, count: int) -> torch.Tensor:
+        seen: torch.Tensor = masking_utils.sdpa_mask(
+            batch_size=batch_size,
+            q_length=count,
+            kv_length=kv_length,
+            q_offset=q_offset + first,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        return seen
+
     if causal or mask_function is masking_utils.bidirectional_mask_function:
-        ranges = _real_keys(padding, kv_length, device).expand(-1, -1, q_length, -1)
+        ranges = torch.arange(2, dtype=torch.int32, device=device) * kv_length
+        ranges = ranges.expand(1, 1, q_length, 2)
         if causal:
             diagonal = torch.arange(1, q_length + 1, device=device) + (q_offset - kv_offset)
             ranges = ranges.minimum(diagonal[:, None].int())
             width = EXACTLY_CAUSAL if aligned and padding is None else width
     else:
-
-        def rows(first: int, count: int) -> torch.Tensor:
-            seen: torch.Tensor = masking_utils.sdpa_mask(
-                batch_size=batch_size,
-                q_length=count,
-                kv_length=kv_length,
-                q_offset=q_offset + first,
-                kv_offset=kv_offset,
-                mask_function=mask_function,
-                attention_mask=attention_mask,
-                allow_is_causal_skip=False,
-                use_vmap=use_vmap,
-                device=device,
-            )
-            return seen
-
         ranges, whole = _ranges_by_rows(rows, q_length, batch_size * kv_length)
-        ranges = _checked(ranges, whole, SEVERAL_RANGES)
+        # A trace cannot look. Only a user's predicate, which needs vmap, is likely to have holes.
+        traced = is_tracing(whole)
+        if use_vmap if traced else not whole:
+            seen = rows(0, q_length)
+            return seen if padding is None else seen & padding[:, None, None, :]
+        ranges = _checked(ranges, whole, SEVERAL_RANGES) if traced else ranges
+    if padding is not None:
+        ranges = _without_padding(ranges, padding)
     return torch.nn.functional.pad(ranges, (0, width - 2))
 
 
-def as_ranges(mask: object, queries: int, keys: int) -> torch.Tensor:
-    """The mask that a layer received, whether make_mask() or the user made it."""
+def is_ours(mask: torch.Tensor, queries: int, keys: int) -> bool:
+    """Whether make_mask() made it of ranges. Otherwise it must be boolean or float."""
     if not isinstance(mask, torch.Tensor):
         raise TypeError(f"fulmen: attention_mask must be a tensor, not a {type(mask).__name__}.")
-    ours = mask.dtype == torch.int32
-    widths = (ANY_RANGES, WITHIN_CAUSAL, EXACTLY_CAUSAL) if ours else (keys,)
+    if mask.ndim == 4 and (mask.dtype == torch.bool or mask.is_floating_point()):
+        return False
     if (
         mask.ndim != 4
-        or mask.shape[1] != 1
-        or (mask.shape[2] != 1 and mask.shape[2] != queries)
-        or all(mask.shape[3] != width for width in widths)
-        or not (ours or mask.dtype == torch.bool or mask.is_floating_point())
+        or mask.dtype != torch.int32
+        or (mask.shape[2] != queries and mask.shape[2] != queries + keys)
+        or not ANY_RANGES <= mask.shape[3] <= EXACTLY_CAUSAL
     ):
         raise ValueError(
-            f"fulmen: attention_mask must be boolean or float [batch, 1, {queries}, {keys}], one "
-            f"for all heads, but is {mask.dtype} {list(mask.shape)}. "
-            'Use attn_implementation="sdpa" for other masks.'
+            "fulmen: attention_mask must be boolean or float, with four axes that broadcast to "
+            f"[batch, heads, {queries}, {keys}], but is {mask.dtype} {list(mask.shape)}."
         )
-    if ours:
-        return mask
-    if mask.requires_grad:
-        raise NotImplementedError(
-            "fulmen: an attention_mask that needs a gradient is a bias, which is not supported. "
-            'Use attn_implementation="sdpa".'
-        )
+    return True
 
-    seen = mask if mask.dtype == torch.bool else mask == 0
-    ranges, whole = _ranges_by_rows(
-        lambda first, count: seen.narrow(2, first, count), mask.shape[2], mask.shape[0] * keys
-    )
-    if mask.dtype != torch.bool:
-        binary = (seen | (mask <= torch.finfo(mask.dtype).min)).all()
-        ranges = _checked(ranges, binary, BIAS)
-    return _checked(ranges, whole, SEVERAL_RANGES)
+
+def from_ranges(ranges: torch.Tensor, queries: int) -> masks.Mask:
+    if ranges.shape[3] == EXACTLY_CAUSAL:
+        return masks.causal()
+    mask = masks.key_ranges(ranges[:, :, :queries, :2])
+    if ranges.shape[2] > queries:
+        mask = mask & masks.hidden_queries(ranges[:, :, queries:, :2])
+    return mask & masks.causal() if ranges.shape[3] == WITHIN_CAUSAL else mask
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -162,11 +158,13 @@ def _padding(mask: torch.Tensor | None, keys: int, first: int) -> torch.Tensor |
     return None if not is_tracing(real) and real.all() else real
 
 
-def _real_keys(padding: torch.Tensor | None, keys: int, device: torch.device | str) -> torch.Tensor:
-    """Their range, as [batch or 1, 1, 1, 2]."""
-    if padding is None:
-        return (torch.arange(2, dtype=torch.int32, device=device) * keys).view(1, 1, 1, 2)
-    return _checked(*_ranges_of(padding[:, None, None, :]), HOLES)
+def _without_padding(ranges: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    span, whole = _ranges_of(real[:, None, None, :])
+    ranges = ranges.maximum(span[..., :1]).minimum(span[..., 1:])
+    if not is_tracing(real) and whole:
+        return ranges
+    ends = torch.where(real, 0, INT32_MAX).int()[:, None]
+    return torch.cat((ranges, torch.stack((torch.zeros_like(ends), ends), -1)), 2)
 
 
 def _ranges_of(seen: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="fulmen")
 try:
     import torch
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.utils import output_capturing
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"fulmen.integrations.transformers needs {error.name}: pip install torch transformers",
@@ -18,17 +19,15 @@ except ModuleNotFoundError as error:
 import fulmen
 from fulmen.integrations import _transformers_masks as _masks
 from fulmen.masks import Mask
+from fulmen.masks._bias import shown_by
 
 __all__ = ["register"]
 
 # Models pass on every keyword of their forward call, so unknown ones cannot be refused. These are
 # the ones that change what attention computes.
 _UNSUPPORTED = {
-    "softcap": "a soft cap on the scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "position_bias": "a bias on the scores",
-    "alibi": "a bias on the scores",
+    "sinks": "a sink for each token",
+    "alibi": "ALiBi as a tensor",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "head_mask": "masking of heads",
@@ -49,58 +48,82 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: object = None,
+    attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: torch.Tensor | None = None,
+    s_aux: torch.Tensor | None = None,
+    output_attentions: bool | None = False,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     **options: object,
-) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]."""
-    _refuse_unsupported(module, dropout, options)
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Takes [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim], and the weights."""
+    for name, feature in _UNSUPPORTED.items():
+        if options.get(name) is not None:
+            raise _refusal(module, f"{feature} ({name})")
     # Adapters and rotary embeddings can leave q and k in fp32 beside a 16-bit v.
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     offsets = _packed_offsets(cu_seq_lens_q, cu_seq_lens_k, q)
+    output_attentions = output_attentions or _are_weights_collected()
+    biases = [] if position_bias is None else [position_bias]
+    # Packed sequences would count a bias and the weights from their own starts.
+    may_pack = position_bias is None and not output_attentions
 
-    ranges = None
+    mask: Mask | torch.Tensor | None = None
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _band(causal, sliding_window)
+        if offsets is not None and mask is not None and not may_pack and q.shape[1] != k.shape[1]:
+            raise _refusal(module, "a bias or output_attentions with packed sequences and a cache")
+    elif _masks.is_ours(attention_mask, q.shape[1], k.shape[1]):
+        mask = _masks.from_ranges(attention_mask, q.shape[1])
+        may_pack = may_pack and attention_mask.shape[3] == _masks.EXACTLY_CAUSAL
+    elif attention_mask.dtype == torch.bool:
+        mask, may_pack = attention_mask, False
     else:
-        ranges = _masks.as_ranges(attention_mask, q.shape[1], k.shape[1])
-        mask = _band(ranges.shape[3] != _masks.ANY_RANGES, None)
+        if offsets is None and position_bias is None:
+            mask = shown_by(attention_mask, q, k, scaling)
+        biases, may_pack = [*biases, attention_mask], False
 
     sequences = None
-    if ranges is not None and ranges.shape[3] != _masks.EXACTLY_CAUSAL:
-        visible = fulmen.masks.key_ranges(ranges[..., :2])
-        if offsets is not None:
-            visible = visible & _own_sequence(*offsets, q.shape[1])
-        mask = visible if mask is None else mask & visible
-    elif offsets is not None:
+    if offsets is not None and may_pack:
         sequences = fulmen.Sequences(*offsets)
-    return fulmen.attention(q, k, v, mask=mask, sequences=sequences, scale=scaling), None
+    elif offsets is not None:
+        own = _own_sequence(*offsets, q.shape[1])
+        mask = own if mask is None else own & mask
+    results = fulmen.attention(
+        q,
+        k,
+        v,
+        mask=mask,
+        sequences=sequences,
+        scale=scaling,
+        bias=tuple(biases) if biases else None,
+        softcap=softcap,
+        sinks=s_aux,
+        dropout=dropout,
+        extras=("weights",) if output_attentions else (),
+    )
+    return (results[0], results[1]) if output_attentions else (results, None)
 
 
-def _refuse_unsupported(
-    module: torch.nn.Module, dropout: float, options: dict[str, object]
-) -> None:
-    def refusal(what: str, fix: str) -> NotImplementedError:
-        return NotImplementedError(f"fulmen: {type(module).__name__} asks for {what}. {fix}.")
+def _are_weights_collected() -> bool:
+    """Some models, such as GPT-2, do not pass `output_attentions` on to their layers."""
+    collector = output_capturing._active_collector
+    # Where only a layer is compiled, get() would reach a ContextVar, which cannot be traced.
+    collected = collector.global_var if torch.compiler.is_compiling() else collector.get()
+    return collected is not None and any(name.endswith("attentions") for name in collected)
 
-    if dropout:
-        raise refusal(
-            f"attention dropout of {dropout}, which is not supported",
-            "Load the model with it set to 0 (attention_dropout=0.0; attn_pdrop for GPT-2, "
-            "attention_probs_dropout_prob for BERT), or call model.eval()",
-        )
-    use_eager = 'Use attn_implementation="eager"'
-    if options.get("output_attentions"):
-        raise refusal("output_attentions, but Fulmen never forms the weights", use_eager)
-    for name, feature in _UNSUPPORTED.items():
-        if options.get(name) is not None:
-            raise refusal(f"{feature} ({name}), which is not supported", use_eager)
+
+def _refusal(module: torch.nn.Module, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"fulmen: {type(module).__name__} asks for {what}, which is not supported. Use "
+        'attn_implementation="eager".'
+    )
 
 
 def _band(causal: bool, window: int | None) -> Mask | None:
