@@ -1,6 +1,7 @@
 """The `fulmen` command. The command is public; this module may change."""
 
 import argparse
+import os
 import platform
 import sys
 from collections.abc import Sequence
@@ -33,6 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more at exit, so it needs a sink.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("fulmen: interrupted", file=sys.stderr)
         return 130

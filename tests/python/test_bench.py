@@ -1,9 +1,12 @@
 """The benchmark's arithmetic, checks and output. No test here depends on a time."""
 
+import contextlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ import torch
 from fulmen import cli
 from fulmen.bench import command, workloads
 from fulmen.bench.case import Case
+from fulmen.bench.check import TOLERANCE, Reference
 from fulmen.bench.contenders import Contender, Fulmen, peers
 from fulmen.bench.results import Cell, Row
 from fulmen.bench.runner import Runner
@@ -48,7 +52,7 @@ def test_masks_and_flops_follow_the_workload_file(fields):
 
     span = range(w.seq)
     seen = torch.tensor([[[rule(w, b, i, j) for j in span] for i in span] for b in range(w.batch)])
-    assert torch.equal(case.dense_mask()[:, 0].expand_as(seen), seen)
+    assert torch.equal(case.dense_mask[:, 0].expand_as(seen), seen)
     assert case.forward_flops == 2 * 128 * 4 * seen.sum()
 
 
@@ -69,7 +73,9 @@ def test_rows_are_chosen_by_glob_or_group():
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("fields", [*MASKS[:-1], {"queries": 1}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [*MASKS, {"queries": 1}, {"bias": True}, {"causal": True, "dropout": 0.1}], ids=str
+)
 def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
     runner = Runner([Fulmen(), *peers("cpu")], "cpu", ["forward", "backward"], 2)
 
@@ -81,11 +87,32 @@ def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
         assert len(cell.round_seconds) == 2
 
 
-@pytest.mark.parametrize("fields", [{"padded": 70}, {"bias": True}, {"dropout": 0.1}], ids=str)
-def test_the_check_knows_padding_bias_and_dropout(fields):
-    rows = Runner(peers("cpu"), "cpu", ["forward", "backward"], 1).speed(small(**fields))
+@pytest.mark.parametrize(
+    "name", ["dropout", "learned-bias", "padded-mask", "prefix-docs", "fp8-d128-16k"]
+)
+def test_the_rows_with_features_pass_the_check_at_a_small_size(name, device):
+    (w,) = workloads.select([name], "cuda", None)
+    smaller = {"batch": min(w.batch, 3), "seq": 150, "heads": [n // 4 for n in w.heads]}
+    smaller |= {"docs": w.docs and (40, 3, 107), "prefix": w.prefix // 50, "padded": w.padded // 4}
 
-    assert [row.cells["sdpa"].reason for row in rows] == [None, None]
+    rows = Runner([Fulmen()], device, ["forward", "backward"], 1).speed(replace(w, **smaller))
+
+    cells = [row.cells["fulmen"] for row in rows]
+    assert [cell.reason for cell in cells] == [None] * (1 if "fp8" in name else 2)
+    assert all(0 < cell.error < TOLERANCE["bf16"] for cell in cells)
+    assert (cells[0].mask_seconds is not None) == (name in ("padded-mask", "prefix-docs"))
+
+
+@pytest.mark.parametrize("fields", MASKS[-2:], ids=["prefix", "padded"])
+def test_the_timed_calls_build_neither_ranges_nor_a_tile_map(fields, monkeypatch):
+    case, contender = Case(small(**fields), torch.device("cpu")), Fulmen()
+    forward = contender.forward(case, contender.mask(case))
+    monkeypatch.delattr("fulmen.masks._lower.lower")
+    monkeypatch.delattr("fulmen._torch.build_tile_map")
+
+    gradients = contender.backward(case, forward)()
+
+    assert Reference(case, with_gradients=True).check_gradients(gradients) < TOLERANCE["fp32"]
 
 
 @pytest.mark.cuda
@@ -104,6 +131,19 @@ class SpoilsOneKey(Fulmen):
         dq, dk, dv = super().backward(case, forward)()
         dk[-1, 100, -1] = 0
         return lambda: (dq, dk, dv)
+
+
+class SpoilsTheBias(Fulmen):
+    def backward(self, case, forward):
+        *others, dbias = super().backward(case, forward)()
+        return lambda: (*others, dbias / 2)
+
+
+class DrawsAgain(Fulmen):
+    def backward(self, case, forward):
+        backward = super().backward(case, forward)
+        forward()
+        return backward
 
 
 class IgnoresTheMask(Fulmen):
@@ -126,6 +166,19 @@ def test_a_wrong_gradient_gets_no_figure():
     assert forward.value is not None
     assert (backward.value, backward.wrong) == (None, True)
     assert "dk is off" in backward.reason
+
+
+@pytest.mark.parametrize(
+    ("contender", "fields", "fault"),
+    [
+        (SpoilsTheBias(), {"bias": True}, "dbias is off"),
+        (DrawsAgain(), {"dropout": 0.1}, "dq is off"),
+    ],
+)
+def test_the_check_sees_the_bias_and_the_pattern_of_dropout(contender, fields, fault):
+    (row,) = Runner([contender], "cpu", ["backward"], 1).speed(small(dtype="bf16", **fields))
+
+    assert fault in row.cells["fulmen"].reason
 
 
 def test_lead_is_above_one_when_fulmen_is_better():
@@ -205,6 +258,31 @@ def test_a_missing_package_is_named(monkeypatch, capsys):
 
     assert cli.main(["bench"]) == 2
     assert "pip install tqdm" in capsys.readouterr().err
+
+
+@pytest.fixture
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        yield pipe
+
+
+def test_a_closed_pipe_ends_the_process_quietly(closed_pipe):
+    line = [sys.executable, "-m", "fulmen", "info"]
+
+    done = subprocess.run(line, stdout=closed_pipe, stderr=subprocess.PIPE, text=True)
+
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+@pytest.mark.usefixtures("small_workloads")
+def test_a_closed_pipe_ends_a_run_and_keeps_what_it_measured(closed_pipe, tmp_path):
+    with contextlib.redirect_stdout(closed_pipe):
+        status = cli.main(["bench", "--device=cpu", "--rounds=1", f"--json={tmp_path}/run.json"])
+
+    assert status == 141
+    assert len(json.loads((tmp_path / "run.json").read_text())["rows"]) == 2
 
 
 def test_info_needs_no_torch():

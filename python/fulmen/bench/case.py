@@ -48,6 +48,7 @@ class Case:
         visible = int((self.end - self.begin).clamp(min=0).sum())
         return 2 * sum(self.workload.dim) * self.workload.heads[0] * visible
 
+    @functools.cached_property
     def dense_mask(self) -> torch.Tensor:
         """Boolean (batch or 1, 1, queries, keys), true where the key is seen."""
         rows = self.workload.batch if self.workload.padded or self.workload.spread else 1

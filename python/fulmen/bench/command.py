@@ -178,8 +178,9 @@ def _run_jobs(jobs: Sequence[Job], options: argparse.Namespace, machine: dict[st
         with tqdm(jobs, unit="workload", leave=False, disable=None) as progress:
             for measure, workload in progress:
                 progress.set_description(workload.name)
-                for row in measure(workload):
-                    rows.append(row)
+                found = measure(workload)
+                rows += found
+                for row in found:
                     progress.write("\n".join(table.lines(row)))
                 sys.stdout.flush()
                 if options.json:
@@ -188,8 +189,11 @@ def _run_jobs(jobs: Sequence[Job], options: argparse.Namespace, machine: dict[st
         print(f"fulmen bench: stopped by a fault of {error}", file=sys.stderr)
         return 1
     finally:
-        for line in table.footer():
-            print(line)
+        # The files come first, as printing fails once the reader of a pipe has left.
+        if options.json and rows:
+            report.write_json(options.json, machine, rows)
         if options.plot and rows:
             report.write_plot(options.plot, machine, rows)
+        for line in table.footer():
+            print(line)
     return int(any(row.cells["fulmen"].wrong for row in rows))

@@ -7,12 +7,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fulmen
+from fulmen import _core, _request, masks
 from fulmen.bench.case import Case
+from fulmen.bench.check import Pattern
 
 Forward = Callable[[], torch.Tensor]
 Backward = Callable[[], Sequence[torch.Tensor]]
@@ -45,10 +48,14 @@ class Contender:
         raise NotImplementedError
 
     def backward(self, case: Case, forward: Forward) -> Backward:
-        """A call that returns dq, dk and dv."""
+        """A call that returns dq, dk and dv, and the bias's gradient if there is one."""
         out = forward()
         dout = case.dout.transpose(1, 2) if self.heads_first else case.dout
         return lambda: torch.autograd.grad(out, case.inputs, dout, retain_graph=True)
+
+    def dropout_pattern(self, case: Case) -> Pattern | None:
+        """That of the last forward call, if the contender can tell."""
+        return None
 
 
 def refuse(case: Case, *features: str) -> None:
@@ -59,30 +66,62 @@ def refuse(case: Case, *features: str) -> None:
 
 class Fulmen(Contender):
     name = "fulmen"
+    _seed: torch.Tensor | None = None
 
     def mask(self, case: Case) -> Any:
         w = case.workload
         if w.padded:
-            return case.dense_mask()
-        if w.prefix or w.spread:
-            return fulmen.masks.key_ranges(torch.stack((case.begin, case.end), -1))
-        if w.window is not None:
-            return fulmen.masks.window(w.window, 0)
-        return fulmen.masks.causal() if w.causal else None
+            mask = masks.dense(case.dense_mask)
+        elif w.prefix:
+            documents = masks.documents(list(w.docs))
+            mask = documents & masks.causal() | masks.prefix(w.prefix, documents=documents)
+        elif w.spread:
+            mask = masks.key_ranges(torch.stack((case.begin, case.end), -1))
+        elif w.window is not None:
+            return masks.window(w.window, 0)
+        else:
+            return masks.causal() if w.causal else None
+        # The mask keeps the ranges and the tile map that its first call would build.
+        unset = dict.fromkeys(
+            ("sequences", "scale", "bias", "softcap", "alibi", "sinks", "dropout")
+        )
+        _request.translate("forward", case.q, case.k, case.v, mask, deterministic=False, **unset)
+        return mask
 
     def forward(self, case: Case, mask: Any) -> Forward:
         w = case.workload
         options: dict[str, Any] = {"mask": mask}
         if w.bias:
             options["bias"] = case.bias
-        if w.dropout:
-            options["dropout"] = w.dropout
         if w.deterministic:
             options["deterministic"] = True
         if w.docs and not w.prefix:
             options["sequences"] = fulmen.Sequences(case.doc_offsets)
         q, k, v = case.q, case.k, case.v
-        return lambda: fulmen.attention(q, k, v, **options)
+        if not w.dropout:
+            return lambda: fulmen.attention(q, k, v, **options)
+
+        def with_dropout() -> torch.Tensor:
+            results: tuple[torch.Tensor, torch.Tensor] = fulmen.attention(
+                q, k, v, dropout=w.dropout, extras="dropout_seed", **options
+            )
+            out, self._seed = results
+            return out
+
+        return with_dropout
+
+    def dropout_pattern(self, case: Case) -> Pattern | None:
+        w = case.workload
+        if not w.dropout or self._seed is None:
+            return None
+        seed, offset = self._seed.tolist()
+
+        def kept(batch: int, head: int) -> torch.Tensor:
+            pattern = np.empty((w.query_length, w.seq), np.uint8)
+            _core.dropout_pattern(pattern, w.dropout, seed, offset, batch * w.heads[0] + head, 0, 0)
+            return torch.from_numpy(pattern).to(case.device)
+
+        return kept
 
 
 class FulmenPortable(Fulmen):
@@ -124,7 +163,7 @@ class Sdpa(Contender):
         if w.query_length * w.seq > LARGEST_DENSE_MASK:
             raise NotImplementedError(f"needs a dense {w.query_length} x {w.seq} mask")
         # SDPA would turn a boolean mask into this one in every call.
-        mask = case.dense_mask()
+        mask = case.dense_mask
         return torch.zeros_like(mask, dtype=case.dtype).masked_fill_(~mask, -torch.inf)
 
     def forward(self, case: Case, mask: Any) -> Forward:

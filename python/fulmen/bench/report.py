@@ -32,7 +32,7 @@ class Table:
 
     def footer(self) -> Iterator[str]:
         if self._mask_costs:
-            yield "\nBuilding the mask, outside the timing, ms"
+            yield "\nBuilding the mask and its tile map, outside the timing, ms"
             yield from self._mask_costs
         if self._notes:
             yield ""

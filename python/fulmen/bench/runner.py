@@ -158,13 +158,19 @@ class Runner:
 def _checked_call(
     contender: Contender, case: Case, forward: Forward, row: Row, reference: Reference
 ) -> Call:
+    def own_reference() -> Reference:
+        pattern = contender.dropout_pattern(case)
+        return reference if pattern is None else Reference(case, row.measure != "forward", pattern)
+
     cell = row.cells[contender.name]
     if row.measure == "forward":
         _poison_free_memory(case)
         out = forward()
-        cell.error = reference.check_output(out.transpose(1, 2) if contender.heads_first else out)
+        out = out.transpose(1, 2) if contender.heads_first else out
+        cell.error = own_reference().check_output(out)
         return forward
     backward = contender.backward(case, forward)
+    reference = own_reference()
     _poison_free_memory(case)
     cell.error = reference.check_gradients(backward())
     return backward
