@@ -73,18 +73,42 @@ def ramp(device, dtype, *, queries, keys):
     return q.zero_(), k, v.copy_(torch.arange(1, keys + 1)[:, None, None]), dout
 
 
-def differentiate(attention, q, k, v, dout, dlse=None, **options):
-    """Return out, lse, dq, dk and dv by name."""
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    out, lse = attention(*leaves, return_lse=True, **options)
-    outputs, seeds = ((out,), (dout,)) if dlse is None else ((out, lse), (dout, dlse))
-    dq, dk, dv = torch.autograd.grad(outputs, leaves, seeds)
-    return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv}
+def options_of(terms):
+    """The options of `attention` that ask for these terms. Dropout is left to the caller."""
+    options = {"softcap": terms.softcap} if terms.softcap else {}
+    if terms.slopes is not None:
+        origin = {"align": terms.align, "offset": terms.slopes_offset}
+        options["alibi"] = fulmen.Alibi(terms.slopes, sqrt=terms.sqrt, **origin)
+    dense = (terms.bias, terms.bias_scale), (terms.bias2, terms.bias2_scale)
+    biases = [fulmen.Bias(values, scale) for values, scale in dense if values is not None]
+    if terms.table is not None:
+        origin = {"align": terms.align, "offset": terms.table_offset}
+        biases.append(fulmen.RelativeBias(terms.table, terms.center, **origin))
+    if biases:
+        options["bias"] = tuple(biases)
+    if terms.sinks is not None:
+        options["sinks"] = terms.sinks
+    return options
 
 
-def run(q, k, v, dout, dlse=None, **options):
+def differentiate(attention, q, k, v, dout, dlse=None, *, terms=None, **options):
+    """Return out, lse, the extras, and the gradients of q, k, v and the terms, by name."""
+    leaves = {name: x.detach().requires_grad_() for name, x in zip("qkv", (q, k, v), strict=True)}
+    inputs = list(leaves.values())
+    if terms is not None:
+        terms = terms.as_leaves()
+        leaves |= terms.trainable()
+        options |= options_of(terms)
+    results = attention(*inputs, return_lse=True, **options)
+    seeds = (dout,) if dlse is None else (dout, dlse)
+    gradients = torch.autograd.grad(results[: len(seeds)], list(leaves.values()), seeds)
+    names = ("out", "lse", *options.get("extras", ()), *(f"d{name}" for name in leaves))
+    return {name: x.detach() for name, x in zip(names, (*results, *gradients), strict=True)}
+
+
+def run(q, k, v, dout, dlse=None, through=fulmen.attention, **options):
     with poisoned_allocations():
-        return differentiate(fulmen.attention, q, k, v, dout, dlse, **options)
+        return differentiate(through, q, k, v, dout, dlse, **options)
 
 
 def run_forward(q, k, v, **options):
@@ -96,6 +120,7 @@ def assert_accurate(results, q, k, v, dout, dlse=None, *, visible=None, scale=No
     """`visible` is a tensor, a list of blocks, or None for no mask."""
     visible = band(q.shape[1], k.shape[1]) if visible is None else visible
     blocks = visible if isinstance(visible, list) else [Block(visible)]
+    kind["with_weights"] = "weights" in results or "column_sums" in results
     faults = Reference(q, k, v, dout, dlse, blocks, scale, **kind).faults(results)
     assert not faults, "\n".join(faults)
 
@@ -119,6 +144,7 @@ def packed_blocks(q_offsets, k_offsets=None, q_lengths=None, k_lengths=None, **w
                 band(queries, keys, **window),
                 queries=slice(q_offsets[n], q_offsets[n] + queries),
                 keys=slice(k_offsets[n], k_offsets[n] + keys),
+                number=n,
             )
         )
     return blocks
@@ -134,6 +160,37 @@ def poison_gaps(blocks, q, k, v, dout, dlse=None):
         x.masked_fill_(gaps.to(x.device)[:, None, None], math.nan)
     if dlse is not None:
         dlse.masked_fill_(q_gaps.to(dlse.device), math.nan)
+
+
+def eight_bit_values(name):
+    """What each of the 256 codes of an 8-bit type stands for."""
+    if name != "hifloat8":
+        return torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).double()
+    magnitudes = []
+    for code in range(128):
+        bits = f"{code:07b}"
+        if bits.startswith("0000"):
+            magnitudes.append(2.0 ** (code - 23) if code else 0.0)
+            continue
+        # A prefix gives the width of the exponent, whose leading 1 is replaced by its sign.
+        widths = {"0001": 0, "001": 1, "01": 2, "10": 3, "11": 4}
+        prefix = next(prefix for prefix in widths if bits.startswith(prefix))
+        end = len(prefix) + widths[prefix]
+        exponent, fraction = bits[len(prefix) : end], bits[end:]
+        power = int("1" + exponent[1:], 2) * (-1) ** int(exponent[0]) if exponent else 0
+        magnitudes.append(2.0**power * (1 + int(fraction, 2) / 2 ** len(fraction)))
+    magnitudes[0x6F] = math.inf
+    return torch.tensor([*magnitudes, math.nan, *(-x for x in magnitudes[1:])], dtype=torch.float64)
+
+
+def encode(x, name):
+    """Return the uint8 codes nearest to x, and their values. NaN stays NaN."""
+    table = eight_bit_values(name).to(x.device)
+    finite = table.isfinite().nonzero()[:, 0]
+    values, order = table[finite].sort()
+    nearest = torch.bucketize(x.double().contiguous(), (values[1:] + values[:-1]) / 2)
+    codes = finite[order][nearest].where(~x.isnan(), table.isnan().nonzero()[0, 0])
+    return codes.to(torch.uint8), table[codes]
 
 
 def int32(values, device):

@@ -35,10 +35,12 @@ class Variant:
     packed: bool = False
     ranges: bool = False
     nonpositive_scale: bool = False
+    features: tuple[str, ...] = ()
+    """From feature_problems.py."""
 
     def __str__(self):
         flags = [name for name in ("packed", "ranges", "nonpositive_scale") if getattr(self, name)]
-        return "-".join([self.dims, str(self.dtype).removeprefix("torch."), *flags])
+        return "-".join([self.dims, str(self.dtype).removeprefix("torch."), *flags, *self.features])
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ LAYOUTS = {
 
 
 class Problem:
+    most_tokens = 700
+
     def __init__(self, device, variant, seed, size=None):
         self._rng = random.Random(f"{variant} {seed}")
         self._device, self._variant, self._size = device, variant, size
@@ -87,6 +91,7 @@ class Problem:
         self._draw_windows()
         if variant.ranges:
             self._draw_ranges(batch, queries, keys)
+        self._draw_forms(batch, heads[0], queries, keys)
         if self._masks:
             self._rng.shuffle(self._masks)
             self.options["mask"] = functools.reduce(operator.and_, self._masks)
@@ -109,6 +114,9 @@ class Problem:
             faults.append("out changes when no statistics are asked for")
         return faults
 
+    def _draw_forms(self, batch, heads, queries, keys):
+        """For the masks that need a tile map."""
+
     def _length(self, most):
         if self._size and (self._size.batch < 10 or self._rng.random() < 0.7):
             return self._rng.randint(most // 2, most)
@@ -121,8 +129,8 @@ class Problem:
         if size:
             batch, queries, keys = size.batch, size.tokens, size.tokens + rng.choice([0, -37, 41])
         else:
-            queries = self._length(700)
-            keys = queries if rng.random() < 0.35 else self._length(700)
+            queries = self._length(self.most_tokens)
+            keys = queries if rng.random() < 0.35 else self._length(self.most_tokens)
             affordable = (500_000 if self._device == "cpu" else 10**7) // (heads * queries * keys)
             batch = max(1, min(rng.randint(1, 3), affordable))
         self.blocks = [Block(band(queries, keys))]
@@ -131,7 +139,7 @@ class Problem:
     def _draw_packed(self):
         rng, size = self._rng, self._size
         count = size.batch if size else rng.choice([1, 2, 3, 5, 8])
-        most = size.tokens if size else max(140, 700 // count)
+        most = size.tokens if size else max(140, self.most_tokens // count)
         empty = 0 if size and count < 10 else 0.15
 
         def side():
@@ -149,9 +157,11 @@ class Problem:
         self.blocks = packed_blocks(**given)
         given = {name: values for name, values in given.items() if values}
         self._notes.append(str(given) if count <= 8 else f"{count} sequences")
-        self.options["sequences"] = fulmen.Sequences(
-            **{name: self._integers(values) for name, values in given.items()}
-        )
+        given = {name: self._integers(values) for name, values in given.items()}
+        if not all(isinstance(values, list) for values in given.values()):
+            for name, axis in ("max_q_length", 1), ("max_k_length", 2):
+                given[name] = max(block.visible.shape[axis] for block in self.blocks)
+        self.options["sequences"] = fulmen.Sequences(**given)
         return 1, queries, keys
 
     def _integers(self, values):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import poisoned_allocations, random_inputs
-from reference import Block, Reference, band
+from reference import STATISTICS, Block, Reference, band
 
 
 def reference_of(inputs, visible):
@@ -14,8 +14,10 @@ def reference_of(inputs, visible):
 
 
 def rounded_results(reference, dtype):
-    results = {name: x.to(dtype) for name, x in reference.exact.items()}
-    return results | {"lse": reference.exact["lse"][..., 0].mT.float()}
+    return {
+        name: x[..., 0].mT.float() if name in STATISTICS else x.to(dtype)
+        for name, x in reference.exact.items()
+    }
 
 
 def test_the_reference_agrees_with_pytorch_in_fp64():
@@ -38,7 +40,7 @@ def test_one_key_too_many_in_600_breaks_the_rule_in_every_result(dtype):
 
     assert reference.faults(rounded_results(reference, dtype)) == []
     faults = reference.faults(rounded_results(off_by_one, dtype))
-    assert [fault.partition(":")[0] for fault in faults] == ["out", "lse", "dq", "dk", "dv"]
+    assert {fault.partition(":")[0] for fault in faults} >= {"out", "lse", "dq", "dk", "dv"}
 
 
 def test_a_nan_is_a_fault_that_says_where_it_is():
