@@ -7,10 +7,12 @@ import numpy as np
 
 from fulmen import _results
 from fulmen._dropout import Dropout
+from fulmen._framework import framework_of
+from fulmen._operands import WRAPPERS
 from fulmen._request import translate
 from fulmen._sequences import Sequences
 from fulmen._terms import Alibi, Bias, RelativeBias
-from fulmen._types import Array, Wanted
+from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array
 from fulmen.masks import Mask
 
 if TYPE_CHECKING:
@@ -23,9 +25,6 @@ _Bias: TypeAlias = "_AnyArray | Bias | RelativeBias"
 MaskLike: TypeAlias = "Mask | _AnyArray"
 BiasLike: TypeAlias = "_Bias | Sequence[_Bias]"
 AlibiLike: TypeAlias = "_AnyArray | Alibi"
-
-_ONLY_OUT = Wanted()
-_OUT_AND_LSE = Wanted(lse=True)
 
 
 class _Options(TypedDict, total=False):
@@ -114,14 +113,29 @@ def attention(
         The output, contiguous, as (batch, queries, heads, v_dim), of the same kind and type as q.
         With `return_lse` or `extras`, a tuple of it, then the LSE, then the extras in their order.
     """
+    # A small call takes longer on the host than on a GPU, so the commonest has a way of its own.
+    if (
+        sequences is bias is softcap is alibi is sinks is out_dtype is None
+        and type(dropout) is float
+        and not (dropout or deterministic)
+        and extras == ()
+        and (scale is None or type(scale) is float)
+        and (mask is None or (type(mask) is Mask and mask._band is not None))
+        and type(q) not in WRAPPERS
+    ):
+        band = None if mask is None else mask._band.band  # type: ignore[union-attr]
+        result = framework_of(q).attend_directly(q, k, v, band, scale, return_lse)
+        if result is not None:
+            return result
+
     framework, fields, batched = translate(
         "forward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
         deterministic,
     )  # fmt: skip
     if batched and out_dtype is None and extras == () and "format" not in fields:
         if return_lse:
-            return framework.attention(fields, _OUT_AND_LSE)[:2]
-        return framework.attention(fields, _ONLY_OUT)[0]
+            return framework.attention(fields, OUT_AND_LSE)[:2]
+        return framework.attention(fields, ONLY_OUT)[0]
 
     names = _results.names_of("attention", extras, _results.EXTRAS)
     names = ("lse", *names) if return_lse else names

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fulmen import _numpy
-from fulmen._types import Array, Built, Fields, Results, Wanted
+from fulmen._types import Array, Band, Built, Fields, Results, Wanted
 
 
 class Framework(Protocol):
@@ -46,6 +46,11 @@ class Framework(Protocol):
 
     def needs_gradient(self, *arrays: Any) -> bool:
         """Whether one of them is an array whose gradient is being recorded."""
+
+    def attend_directly(
+        self, q: Array, k: Any, v: Any, band: Band | None, scale: float | None, return_lse: bool
+    ) -> Any:
+        """Return what `fulmen.attention` does, or None to leave the call to the general way."""
 
     def attention(self, fields: Fields, wanted: Wanted) -> Results: ...
 
@@ -101,7 +106,8 @@ def is_compiling() -> bool:
 
 
 def framework_of(array: object, name: str = "attention: q") -> Framework:
-    if is_tensor(array):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
         # Of the ways to import late, this is the quickest that torch.compile can follow.
         import fulmen._torch
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fulmen import _core
-from fulmen._types import FLOATS, INT32_MAX, PARTS, Array, Built, Fields, Results, Wanted
+from fulmen._types import FLOATS, INT32_MAX, PARTS, Array, Band, Built, Fields, Results, Wanted
 
 xp = np
 widened_dtype = np.float32
@@ -98,6 +98,12 @@ def _new_results(fields: Fields, wanted: Wanted) -> Fields:
 
 def _words(like: Array, count: int) -> Array:
     return np.empty(count, np.int32)
+
+
+def attend_directly(
+    q: Array, k: Any, v: Any, band: Band | None, scale: float | None, return_lse: bool
+) -> None:
+    return None
 
 
 def attention(fields: Fields, wanted: Wanted) -> Results:

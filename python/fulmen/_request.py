@@ -9,7 +9,7 @@ from fulmen._framework import Framework, framework_of
 from fulmen._numbers import to_float, to_nonzero_float32
 from fulmen._sequences import Sequences
 from fulmen._types import MASKS, PARTS, SEQUENCES, Fields
-from fulmen.masks import _as_mask
+from fulmen.masks import Mask, _as_mask
 
 
 def translate(
@@ -50,7 +50,9 @@ def translate(
         _terms.add_biases(framework, fields, bias, alibi)
     if sinks is not None:
         fields["sinks"] = as_float32(framework, "sinks", sinks, fields["q"])
-    if mask is not None:
+    if type(mask) is Mask and mask._band is not None:
+        fields["band"] = mask._band.band
+    elif mask is not None:
         _add_mask(framework, fields, mask, sequences, purpose)
     if type(dropout) is not float or dropout != 0:
         _add_dropout(framework, fields, dropout, purpose)

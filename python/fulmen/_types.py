@@ -41,6 +41,10 @@ class Wanted(NamedTuple):
     weights_dtype: Any = None
 
 
+ONLY_OUT = Wanted()
+OUT_AND_LSE = Wanted(lse=True)
+
+
 class Visibility(NamedTuple):
     """A mask in the C ABI's terms, with its tensors on q's device. fulmen.h gives the shapes."""
 

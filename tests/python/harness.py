@@ -73,6 +73,17 @@ def ramp(device, dtype, *, queries, keys):
     return q.zero_(), k, v.copy_(torch.arange(1, keys + 1)[:, None, None]), dout
 
 
+def revealing_inputs(device, dtype=torch.bfloat16, *, tokens, **shape):
+    """q = 0 and v is the identity, so that the output shows which weights dropout kept."""
+    q, k, v, dout = random_inputs(device, dtype, queries=tokens, dim=tokens, **shape)
+    return q.zero_(), k, v.copy_(torch.eye(tokens)[:, None]), dout
+
+
+def pattern_in(out):
+    """(batch, heads, queries, keys), from the output for revealing_inputs."""
+    return out.transpose(1, 2) != 0
+
+
 def options_of(terms):
     """The options of `attention` that ask for these terms. Dropout is left to the caller."""
     options = {"softcap": terms.softcap} if terms.softcap else {}

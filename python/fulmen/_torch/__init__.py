@@ -12,7 +12,7 @@ from fulmen._torch.arrays import (
     to_host,
     to_int32,
 )
-from fulmen._torch.dispatch import attention, attention_backward, build_tile_map
+from fulmen._torch.dispatch import attend_directly, attention, attention_backward, build_tile_map
 from fulmen._torch.launch import describe, needs_gradient
 from fulmen._torch.tensors import (
     autocast,
@@ -29,6 +29,7 @@ from fulmen._torch.tracing import is_traced
 
 __all__ = [
     "arange",
+    "attend_directly",
     "attention",
     "attention_backward",
     "autocast",

@@ -9,7 +9,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from fulmen._torch import launch, ops, schema
 from fulmen._torch.tracing import needs_dispatcher
-from fulmen._types import MASKS, PARTS, TERMS, Fields, Results, Wanted
+from fulmen._types import MASKS, PARTS, TERMS, Fields, Wanted
 
 DIFFERENTIABLE = (*PARTS, *TERMS)
 TENSORS = frozenset(("q", "k", "v", *schema.TENSORS))
@@ -22,31 +22,31 @@ def _mask_strides(fields: Fields) -> list[tuple[int, ...]]:
 
 
 def _save(ctx: Any, fields: Fields, out: Tensor, row_max: Any, row_sum: Any) -> None:
-    tensors = {"out": out, "row_max": row_max, "row_sum": row_sum}
-    ctx.numbers = {}
+    names, tensors, numbers = ["out", "row_max", "row_sum"], [out, row_max, row_sum], {}
     for name, value in fields.items():
         if name in TENSORS:
-            tensors[name] = value
+            names.append(name)
+            tensors.append(value)
         elif name != "status":
-            ctx.numbers[name] = value
-    ctx.names = tuple(tensors)
-    ctx.mapped = _mask_strides(fields) if "tile_map" in fields else None
-    ctx.save_for_backward(*tensors.values())
+            numbers[name] = value
+    ctx.problem = names, numbers, _mask_strides(fields) if "tile_map" in fields else None
+    ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, seeds: Sequence[Tensor | None], terms: Sequence[str]) -> Fields:
     """`seeds` are the gradients of the Results."""
     saved = ctx.saved_tensors
-    fields = dict(zip(ctx.names, saved, strict=True), **ctx.numbers)
+    names, numbers, mapped = ctx.problem
+    fields = dict(zip(names, saved, strict=True), **numbers)
     # Saved-tensor hooks may return a mask in another layout, which has another map.
-    if ctx.mapped is not None and ctx.mapped != _mask_strides(fields):
+    if mapped is not None and mapped != _mask_strides(fields):
         del fields["tile_map"]
     dout, dlse, *others = seeds
     q, out = fields["q"], fields["out"]
     if dout is None:
         dout = out.new_zeros(out.shape)
-    for name, gradient in zip(_WITHOUT_GRADIENT, others, strict=True):
+    for name, gradient in zip(_WITHOUT_GRADIENT, others, strict=False):
         if gradient is not None:
             # A compiler would remove a check whose result is not used.
             dout = dout + ops.refuse_gradient(gradient.detach(), name)
@@ -108,12 +108,19 @@ class Attention(torch.autograd.Function):
     """The same derivative at a fraction of the operator's host time."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Fields, Wanted, list[str]], *leaves: Tensor) -> Results:
-        """`leaves` are the fields that need gradients, and `call` ends with their names."""
+    def forward(
+        ctx: Any, call: tuple[Fields, Wanted, Sequence[str]], *leaves: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """`leaves` are the fields that may need gradients, and `call` ends with their names.
+
+        Returns the Results, or just the first two if no others are wanted.
+        """
         fields, wanted, ctx.leaves = call
         results = out, lse, row_max, row_sum, weights = launch.forward(fields, wanted, True)
         _save(ctx, fields, out, row_max, row_sum)
-        return results if wanted.statistics else (out, lse, None, None, weights)
+        if wanted.statistics:
+            return results
+        return (out, lse) if weights is None else (out, lse, None, None, weights)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:

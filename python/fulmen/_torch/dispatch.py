@@ -1,18 +1,53 @@
 """Takes a call by the shortest route that autograd and tracing allow."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled
 from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
 
 from fulmen import _core
 from fulmen._torch import autograd, launch, ops, schema
 from fulmen._torch.autograd import DIFFERENTIABLE, TENSORS
+from fulmen._torch.tensors import FLOAT_TYPES, plain_operands
 from fulmen._torch.tracing import is_traced, needs_dispatcher
-from fulmen._types import Array, Fields, Results, Wanted
+from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array, Band, Fields, Results, Wanted
+
+
+def attend_directly(
+    q: Tensor, k: Any, v: Any, band: Band | None, scale: float | None, return_lse: bool
+) -> Any:
+    if (
+        is_traced(q)
+        or not type(k) is type(v) is Tensor
+        or q.dtype not in FLOAT_TYPES
+        or q.is_neg()
+        or k.is_neg()
+        or v.is_neg()
+        or _is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    fields: Fields = {"q": q, "k": k, "v": v, "band": band, "scale": scale}
+    # Whatever else is wrong with q, k or v makes one of these steps fail before anything runs.
+    try:
+        if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            call = (fields, OUT_AND_LSE if return_lse else ONLY_OUT, ("q", "k", "v"))
+            results = autograd.Attention.apply(call, q, k, v)  # type: ignore[no-untyped-call]
+            return results if return_lse else results[0]
+        batch, queries, heads, _ = q.shape
+        out = fields["out"] = q.new_empty(batch, queries, heads, v.shape[3])
+        if return_lse:
+            fields["lse"] = q.new_empty(batch, heads, queries, dtype=torch.float32)
+        _core.run(fields, False, get_num_threads(), launch.new_words)
+    except Exception:
+        if plain_operands(q, k, v) is not None and q.ndim == k.ndim == v.ndim == 4:
+            raise
+        return None
+    return (out, fields["lse"]) if return_lse else out
 
 
 def attention(fields: Fields, wanted: Wanted) -> Results:
@@ -28,10 +63,10 @@ def attention(fields: Fields, wanted: Wanted) -> Results:
     if needs_dispatcher(tensors):
         return _through_operator(fields, wanted, tensors, with_gradient)
     if with_gradient:
-        results: Results = autograd.Attention.apply(  # type: ignore[no-untyped-call]
+        results = autograd.Attention.apply(  # type: ignore[no-untyped-call]
             (fields, wanted, leaves), *[fields[name] for name in leaves]
         )
-        return results
+        return results if len(results) > 2 else (*results, None, None, None)  # type: ignore[no-any-return]
     return launch.forward(fields, wanted, False)
 
 

@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled
 
 from fulmen._types import Fields
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def plain_operands(q: Any, k: Any, v: Any) -> Fields | None:
@@ -22,7 +22,7 @@ def plain_operands(q: Any, k: Any, v: Any) -> Fields | None:
     if _is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     dtype = q.dtype
-    if dtype != k.dtype or dtype != v.dtype or dtype not in _FLOATS:
+    if dtype != k.dtype or dtype != v.dtype or dtype not in FLOAT_TYPES:
         return None
     return {"q": q, "k": k, "v": v}
 
@@ -53,7 +53,9 @@ def type_name(dtype: Any) -> str:
 def autocast(array: Tensor) -> Tensor:
     device_type = array.device.type
     if device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type):
-        return array.to(torch.get_autocast_dtype(device_type)) if array.dtype in _FLOATS else array
+        return (
+            array.to(torch.get_autocast_dtype(device_type)) if array.dtype in FLOAT_TYPES else array
+        )
     return array
 
 
