@@ -77,6 +77,9 @@ class FeatureProblem(Problem):
             faults.append("out changes when nothing else is asked for")
         return faults
 
+    def count_masks(self):
+        return len(self._masks)
+
     def _operands(self, *tensors):
         operands = []
         for name, x in zip(("q", "k", "v", "dout"), tensors, strict=False):

@@ -18,6 +18,7 @@ from reference import Block, Reference, band
 # blind.
 MARGIN_BYTES = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") else 512
 POISON = 0xFF  # NaN in every float type.
+CYCLES_IN_50_MS = 10**8
 
 
 @contextlib.contextmanager
@@ -206,6 +207,25 @@ def encode(x, name):
 
 def int32(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def capture(step):
+    """Warm `step` up and capture it. Return the graph and the results that a replay fills."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    return graph, results
+
+
+def squares(tokens, parity=0, device="cpu"):
+    """A chequerboard of 64 x 64 scores."""
+    cell = torch.arange(tokens, device=device) // 64
+    return (cell[:, None] + cell) % 2 == parity
 
 
 def run_python(source):

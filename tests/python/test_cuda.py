@@ -9,7 +9,9 @@ import torch
 import fulmen
 from fulmen import Sequences, masks
 from harness import (
+    CYCLES_IN_50_MS,
     assert_accurate,
+    capture,
     differentiate,
     int32,
     packed_blocks,
@@ -21,21 +23,6 @@ from harness import (
 from reference import band, within
 
 pytestmark = pytest.mark.cuda
-
-CYCLES_IN_50_MS = 10**8
-
-
-def capture(step):
-    """Warm `step` up and capture it. Return the graph and the results that a replay fills."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
-    return graph, results
 
 
 def refill(inputs, seed):

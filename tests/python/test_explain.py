@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fulmen
+from feature_problems import FeatureProblem
 from fulmen import masks
 from harness import random_inputs
 from problems import LAYOUTS, Problem, Variant
@@ -36,6 +37,45 @@ def test_tiles_are_counted_as_the_dense_mask_says(device, packed, ranges):
         for one in explanation.forward, explanation.backward:
             counted = one.tiles_visited, one.tiles_visited + one.tiles_skipped
             assert counted == count_tiles(problem, one.query_tile, one.key_tile), str(problem)
+
+
+def count_shown_tiles(problem, query_tile, key_tile):
+    """Return the tiles of a fixed grid that hold a visible score, and their total."""
+    batch, _, heads, _ = problem.tensors[0].shape
+    shown = total = 0
+    for block in problem.blocks:
+        if block.visible.numel():
+            visible = block.by_head.expand(batch, heads, -1, -1).float()
+            tiles = torch.nn.functional.max_pool2d(visible, (query_tile, key_tile), ceil_mode=True)
+            shown, total = shown + int(tiles.sum()), total + tiles.numel()
+    return shown, total
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_a_tile_is_skipped_if_one_form_hides_it(device, packed):
+    for seed in range(30):
+        problem = FeatureProblem(
+            device, Variant("d64", torch.float16, packed, features=("mapped",)), seed
+        )
+
+        explanation = fulmen.explain(*problem.tensors[:3], **problem.options)
+
+        for one in explanation.forward, explanation.backward:
+            shown, total = count_shown_tiles(problem, one.query_tile, one.key_tile)
+            assert one.tiles_visited + one.tiles_skipped == total, str(problem)
+            assert one.tiles_visited >= shown, str(problem)
+            assert one.tiles_visited == shown or problem.count_masks() > 1, str(problem)
+
+
+def test_the_tiles_of_long_masks_are_counted_without_their_scores():
+    tokens = 163_840
+    q = np.broadcast_to(np.zeros((), np.float16), (1, tokens, 2, 64))
+    ends = (np.arange(tokens) // 4096 + 1) * 4096
+
+    one = fulmen.explain(q, q, q, mask=masks.flashmask(ends[:, None], causal=True)).forward
+
+    rows = range(one.query_tile, 4096 + 1, one.query_tile)
+    assert one.tiles_visited == 2 * 40 * sum(math.ceil(row / one.key_tile) for row in rows)
 
 
 def test_an_explanation_prints_both_passes(device, backend):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import fulmen
-from fulmen import Sequences, masks
-from harness import assert_accurate, packed_blocks, random_inputs
+from fulmen import Bias, Dropout, Quantized, RelativeBias, Sequences, masks
+from harness import assert_accurate, encode, packed_blocks, randn, random_inputs
 from reference import band
 
 NUMPY_TYPES = {
@@ -91,3 +91,50 @@ def test_packed_arrays(convert):
     for block in blocks:
         block.visible &= band(*block.visible.shape[1:], right=1, align="top_left")
     assert_accurate(to_results(out[None], lse[None]), *inputs, visible=blocks)
+
+
+def test_every_feature_gives_the_result_that_it_gives_for_tensors(dtype):
+    inputs = random_inputs("cpu", dtype, batch=2, queries=9, keys=14, heads=2)
+    inputs += [randn(*shape, dtype=dtype, seed=7) for shape in ((2, 9, 14), (2, 5), (2,))]
+
+    def results(q, k, v, dout, bias, table, by_head):
+        operands = (q[..., :40], q[..., 40:]), (k[..., :40], k[..., 40:]), v
+        options = {"bias": (Bias(bias, 0.5), RelativeBias(table)), "mask": bias > -1}
+        options |= {"alibi": by_head, "sinks": by_head, "dropout": Dropout(0.5, seed=3)}
+        extras = ("lse", "weights", "column_sums", "max_logit")
+        out, lse, *more = fulmen.attention(*operands, extras=extras, **options)
+        dq, dk, dv, dbias, dsinks = fulmen.attention_backward(
+            dout, *operands, out, lse=lse, extras=("bias", "sinks"), **options
+        )
+        merged = fulmen.merge([(out, lse), (dout, lse - 1)])
+        return out, lse, *more, *dq, *dk, dv, *dbias, dsinks, *merged
+
+    for array, tensor in zip(results(*map(to_numpy, inputs)), results(*inputs), strict=True):
+        assert array.dtype == NUMPY_TYPES[tensor.dtype]
+        torch.testing.assert_close(torch.from_numpy(array.astype(np.float32)).to(tensor), tensor)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "hifloat8"])
+def test_8_bit_arrays_give_float32(name):
+    *inputs, dout = random_inputs("cpu", queries=9)
+    codes, values = zip(*(encode(x, name) for x in inputs), strict=True)
+    codes = [x.numpy().view(getattr(ml_dtypes, name, np.uint8)) for x in codes]
+    operands = [Quantized(x, 0.5, format=name if name == "hifloat8" else None) for x in codes]
+
+    out, lse = fulmen.attention(*operands, return_lse=True)
+
+    assert out.dtype == np.float32
+    assert_accurate(to_results(out, lse), *((x / 2).float() for x in values), dout.float())
+
+
+def test_dropout_draws_its_seed_from_numpys_global_generator():
+    x = np.ones((1, 50, 1, 4), np.float32)
+
+    def two_outputs():
+        np.random.seed(1)  # noqa: NPY002
+        return [fulmen.attention(x, x, x, dropout=0.5) for _ in range(2)]
+
+    first = two_outputs()
+
+    assert not np.array_equal(*first)
+    np.testing.assert_array_equal(first, two_outputs())

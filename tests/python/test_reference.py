@@ -1,12 +1,13 @@
 """The reference and the accuracy rule are themselves right, and strict enough to catch faults."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from harness import poisoned_allocations, random_inputs
-from reference import STATISTICS, Block, Reference, band
+from harness import poisoned_allocations, randn, random_inputs
+from reference import STATISTICS, Block, Reference, Terms, band
 
 
 def reference_of(inputs, visible):
@@ -41,6 +42,50 @@ def test_one_key_too_many_in_600_breaks_the_rule_in_every_result(dtype):
     assert reference.faults(rounded_results(reference, dtype)) == []
     faults = reference.faults(rounded_results(off_by_one, dtype))
     assert {fault.partition(":")[0] for fault in faults} >= {"out", "lse", "dq", "dk", "dv"}
+
+
+def every_term():
+    shapes = {"bias": (1, 2, 40, 60), "bias2": (1, 1, 1, 60), "table": (1, 2, 21), "sinks": (2,)}
+    tensors = {name: randn(*shape, dtype=torch.float32, seed=9) for name, shape in shapes.items()}
+    keep = randn(1, 2, 40, 60, seed=8) > -0.7
+    slopes = torch.tensor([[0.125, 0.0625]])
+    return Terms(
+        softcap=3, slopes=slopes, bias2_scale=0.5, center=10, dropout=0.25, keep=keep, **tensors
+    )
+
+
+def test_the_terms_agree_with_a_row_worked_out_score_by_score():
+    inputs, terms = random_inputs("cpu", queries=40, keys=60, heads=2), every_term()
+    q, k, v = (x[0, :, 1].double() for x in inputs[:3])
+    i, p = 7, 27
+
+    scores = torch.tensor([
+        3 * math.tanh(float(q[i] @ k[j]) / 8 / 3) - 0.0625 * abs(p - j)
+        + float(terms.bias[0, 1, i, j]) + 0.5 * float(terms.bias2[0, 0, 0, j])
+        + float(terms.table[0, 1, min(max(10 + p - j, 0), 20)])
+        for j in range(60)
+    ], dtype=torch.float64)  # fmt: skip
+    total = scores.exp().sum() + terms.sinks[1].double().exp()
+
+    exact = Reference(*inputs, None, [Block(band(40, 60))], terms=terms).exact
+    expected = (scores.exp() / total * terms.keep[0, 1, i] / 0.75) @ v
+    torch.testing.assert_close(exact["out"][0, i, 1], expected, rtol=0, atol=1e-13)
+    assert exact["lse"][0, i, 1].item() == pytest.approx(total.log().item(), abs=1e-13)
+
+
+@pytest.mark.parametrize(
+    "change", [{"center": 11}, {"softcap": 2}, {"bias2_scale": 0.6}, {"slopes_offset": 2}], ids=str
+)
+def test_a_small_change_to_one_term_breaks_the_rule_in_every_result(dtype, change):
+    inputs, terms = random_inputs("cpu", dtype, queries=40, keys=60, heads=2), every_term()
+    reference, changed = (
+        Reference(*inputs, None, [Block(band(40, 60))], terms=x, with_weights=True)
+        for x in (terms, replace(terms, **change))
+    )
+
+    assert reference.faults(rounded_results(reference, dtype)) == []
+    faults = reference.faults(rounded_results(changed, dtype))
+    assert {fault.partition(":")[0] for fault in faults} == set(reference.exact)
 
 
 def test_a_nan_is_a_fault_that_says_where_it_is():

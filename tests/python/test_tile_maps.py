@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 import fulmen
 from feature_problems import FeatureProblem
 from fulmen import Sequences, _core, masks
-from harness import assert_accurate, differentiate, int32, packed_blocks, random_inputs
+from harness import assert_accurate, differentiate, int32, packed_blocks, random_inputs, squares
 from problems import Variant
 
 
@@ -29,11 +29,6 @@ def maps_given():
 
 def count_distinct(maps):
     return len({x.data_ptr() for x in maps})
-
-
-def squares(tokens, parity=0):
-    cell = torch.arange(tokens) // 64
-    return (cell[:, None] + cell) % 2 == parity
 
 
 def test_layers_and_passes_share_the_map_of_a_mask(device, maps_given):
