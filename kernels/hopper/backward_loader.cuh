@@ -6,7 +6,6 @@
 
 namespace fulmen::hopper::backward {
 
-constexpr Roles kRoles = kConfig.roles;
 constexpr int kKeyTile = kConfig.key_tile();
 constexpr bool kSharedDq = kRoles == Roles::kSharedDq;
 constexpr int kDqGroups = kSharedDq ? 2 : 1;
@@ -15,7 +14,6 @@ constexpr int kDqSlots = kDqGroups * kConfig.dq_stages;
 // In order, each key tile must take its turn at every tile of queries whose keys lie around it, so
 // it skips only those at the ends of its walk.
 constexpr bool kSkips = kFeatures.mapped && !kOrdered;
-constexpr int kStepCells = kQueryTile / kCell;
 
 // The next item is asked for this many steps before the loader runs out of them.
 constexpr int kLookahead = 2;

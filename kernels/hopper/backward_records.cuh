@@ -12,7 +12,9 @@ constexpr Element kElement = kConfig.element;
 constexpr Features kFeatures = kConfig.features;
 constexpr bool kPacked = kConfig.packed;
 constexpr bool kOrdered = kConfig.ordered;
+constexpr Roles kRoles = kConfig.roles;
 constexpr int kQueryTile = kConfig.query_tile;
+constexpr int kStepCells = kQueryTile / kCell;
 
 using Record = fulmen::Record<kQueryTile>;
 using RecordFront = Record::Front;
@@ -82,8 +84,10 @@ extern "C" __global__ __launch_bounds__(
         : 0) void fulmen_backward_prepare(const __grid_constant__ BackwardParameters p) {
   ptx::let_next_kernel_start();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  const bool sees_nothing = write_record<kElement, kQueryTile, kConfig.v_dim, kFeatures>(
-      kPacked, kConfig.ranges, p, tile, dq_sums_at(p, tile.index), kOrdered ? 0 : 1);
+  constexpr int kSlice = lesser(kConfig.v_dim, 256);
+  const bool sees_nothing = write_record<kElement, kQueryTile, kSlice, kFeatures>(
+      kPacked, kConfig.ranges, p, tile, dq_sums_at(p, tile.index), kOrdered ? 0 : 1,
+      kConfig.v_dim / kSlice);
   // No key tile will be the last to add to these queries.
   if (kOrdered && ptx::any_in_block(sees_nothing)) write_dq<true>(p, tile);
 }

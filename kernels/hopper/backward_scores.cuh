@@ -2,7 +2,8 @@
 #pragma once
 
 #include "common/hooks.cuh"
-#include "hopper/backward_loader.cuh"
+#include "hopper/backward_records.cuh"
+#include "hopper/bias.cuh"
 #include "hopper/mma.cuh"
 
 namespace fulmen::hopper::backward {
@@ -22,11 +23,12 @@ struct Weights {
   NarrowScores for_scores;
 };
 
-// One step of one warp.
+// One step of one warp. A Stage holds the bias, if that is staged.
+template <class Item, class Stage>
 class Weigher {
  public:
   // `first_key` is the warpgroup's, and `warp_row` counts from the start of the key tile.
-  FULMEN_INLINE Weigher(const BackwardParameters& p, const Item& item, const QueryStage& stage,
+  FULMEN_INLINE Weigher(const BackwardParameters& p, const Item& item, const Stage& stage,
                         const RecordFront& record, int first_key, int warp_row)
       : p_(p),
         item_(item),
@@ -50,7 +52,7 @@ class Weigher {
     if constexpr (kFeatures.has_terms()) {
       derivative_ = narrow<Element::kFloat16>(hooks().scale_and_cap(s, p_.scale));
       if constexpr (kFeatures.softcap) pin(derivative_);
-      hooks().add_terms(s, [&] { add_first_bias(s, stage_); });
+      hooks().add_terms(s, [&] { add_first_bias(s); });
     }
     if constexpr (kFeatures.dropout == DropoutSource::kGiven) given_ = hooks().given();
     const float scale = kFeatures.has_terms() ? 1.0F : p_.scale;
@@ -85,11 +87,12 @@ class Weigher {
     return cells.is_full<1>(lesser(first_key_, item_.keys.length - 1) / kCell);
   }
 
-  FULMEN_INLINE void add_first_bias(Scores& s, const BiasStaging<false>& /*none*/) const {
-    hooks().add_bias<0>(s);
-  }
-  FULMEN_INLINE void add_first_bias(Scores& s, const BiasStaging<true>& staging) const {
-    add_bias<kElement, true>(s, staging.bias, warp_row_, p_.features.terms.biases[0].scale);
+  FULMEN_INLINE void add_first_bias(Scores& s) const {
+    if constexpr (kConfig.staged_bias) {
+      add_bias<kElement, true>(s, stage_.bias, warp_row_, p_.features.terms.biases[0].scale);
+    } else {
+      hooks().template add_bias<0>(s);
+    }
   }
 
   FULMEN_INLINE bool is_kept(int row, int n) const {
@@ -111,7 +114,7 @@ class Weigher {
 
   const BackwardParameters& p_;
   const Item& item_;
-  const QueryStage& stage_;
+  const Stage& stage_;
   const RecordFront& record_;
   int first_key_;
   int warp_row_;

@@ -3,7 +3,6 @@
 
 #include "common/features.h"
 #include "hopper/tile.cuh"
-#include "ptx/mma_sync.cuh"
 
 namespace fulmen::hopper {
 
@@ -34,15 +33,10 @@ FULMEN_INLINE void start_bias_load(Tile<kQueries, kKeys>& tile, const TensorMap&
 template <Element kElement, bool kByKey, int kColumns, int kQueries, int kKeys>
 FULMEN_INLINE void add_bias(Accumulator<kColumns>& s, const Tile<kQueries, kKeys>& tile, int first,
                             float scale) {
-  const int lane = ptx::lane();
   UNROLLED
   for (int step = 0; step < kColumns / 16; ++step) {
-    const int row = kByKey ? 16 * step + lane / 16 * 8 + lane % 8 : first + lane % 16;
-    const int slab = kByKey ? first / kSlabColumns : step / 4;
-    const int chunk = kByKey ? first % kSlabColumns / 8 + lane / 8 % 2 : step % 4 * 2 + lane / 16;
     uint32_t pairs[4];
-    ptx::load_matrices<kByKey>(
-        pairs, ptx::shared_address(tile.slabs[slab][row]) + (chunk ^ lane % 8) * 16);
+    read_square<kByKey>(pairs, tile, first, step);
     UNROLLED
     for (int i = 0; i < 4; ++i) {
       const float2 pair = ptx::unpack<kElement>(pairs[i]);

@@ -35,15 +35,15 @@ FULMEN_INLINE uint64_t descriptor_at(uint32_t units, int rows, int step) {
   return ptx::descriptor(units + step / 4 * rows * kRowUnits + step % 4 * 2);
 }
 
-// result = A B^T, for the 64 rows of A from `first_row` on.
-template <Element kElement, int kRowsA, int kRowsB, int kDepth>
+// result = A B^T, or += if kAdd, for the 64 rows of A from `first_row` on.
+template <Element kElement, bool kAdd = false, int kRowsA, int kRowsB, int kDepth>
 FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
                                                 const Tile<kRowsA, kDepth>& a, int first_row,
                                                 const Tile<kRowsB, kDepth>& b) {
   const uint32_t a_units = units_of(a.slabs[0][first_row]);
   const uint32_t b_units = units_of(b.slabs[0]);
   ptx::fence_mma();
-  ptx::mma_shared<kElement, false, false>(result.x, ptx::descriptor(a_units),
+  ptx::mma_shared<kElement, kAdd, false>(result.x, ptx::descriptor(a_units),
                                           ptx::descriptor(b_units));
   UNROLLED
   for (int step = 1; step < kDepth / 16; ++step) {

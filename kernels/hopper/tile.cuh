@@ -4,6 +4,7 @@
 #include "common/geometry.h"
 #include "hopper/limits.h"
 #include "hopper/ring.cuh"
+#include "ptx/mma_sync.cuh"
 #include "ptx/tma.cuh"
 
 namespace fulmen::hopper {
@@ -58,7 +59,8 @@ FULMEN_INLINE void load_next(Ring<Tile, kStages>& ring, const TensorMap& map,
 }
 
 // A warp writes its 16 rows into a tile, ready for TMA or wgmma once the warp has synchronised.
-template <int kRows, int kColumns>
+// Without kForAsync, only threads may read them.
+template <bool kForAsync = true, int kRows, int kColumns>
 FULMEN_INLINE void write_rows(Tile<kRows, kColumns>& tile, int first_row,
                               const Operand<kColumns>& values) {
   const int lane = ptx::lane();
@@ -69,7 +71,21 @@ FULMEN_INLINE void write_rows(Tile<kRows, kColumns>& tile, int first_row,
     ptx::store_matrices(row + step / 4 * uint32_t{sizeof(tile.slabs[0])} + chunk * 16,
                         &values.x[4 * step]);
   }
-  ptx::publish_to_async_proxy();
+  if constexpr (kForAsync) ptx::publish_to_async_proxy();
+}
+
+// A warp reads one step of an Operand whose rows are the tile's 16 rows from `first` on or, if
+// kTransposed, its 16 columns.
+template <bool kTransposed, int kRows, int kColumns>
+FULMEN_INLINE void read_square(uint32_t (&pairs)[4], const Tile<kRows, kColumns>& tile, int first,
+                               int step) {
+  const int lane = ptx::lane();
+  const int row = kTransposed ? 16 * step + lane / 16 * 8 + lane % 8 : first + lane % 16;
+  const int slab = kTransposed ? first / kSlabColumns : step / 4;
+  const int chunk =
+      kTransposed ? first % kSlabColumns / 8 + lane / 8 % 2 : step % 4 * 2 + lane / 16;
+  ptx::load_matrices<kTransposed>(
+      pairs, ptx::shared_address(tile.slabs[slab][row]) + (chunk ^ lane % 8) * 16);
 }
 
 // A warp sends its 16 rows to global memory by way of the same rows of `staging`, so the epilogue

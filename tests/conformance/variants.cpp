@@ -10,7 +10,7 @@ namespace fulmen::conformance {
 namespace {
 
 // The Hopper kernels take the first four, and the portable ones the first eight. The rest leave the
-// CPU's budget to long sequences.
+// CPU's budget to long sequences, but for the last, which is Hopper's wide heads.
 constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
                                              {false, 128, 128, 64},
                                              {false, 192, 128, 128},
@@ -21,10 +21,12 @@ constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
                                              {true, 128, 128, 64},
                                              {true, 20, 20, 0},
                                              {false, 20, 20, 0},
-                                             {true, 6, 6, 0}});
+                                             {true, 6, 6, 0},
+                                             {false, 512, 512, 256}});
 constexpr int kHopperKinds = 4;
 constexpr int kPortableKinds = 8;
 constexpr int kAllKinds = kKinds.size();
+constexpr int kWideKind = kAllKinds - 1;
 
 constexpr std::array<int, kFactors> kLevels{kAllKinds, 2, 2, 2, 2, 3, 2, 3, 5, 4, 4, 3, 2, 4, 2};
 
@@ -140,6 +142,11 @@ std::vector<Variant> hopper_variants() {
     variant.is_e4m3 = true;
     variants.insert(kind == 2 ? variants.begin() + kHopperKinds + 3 : variants.end(), variant);
   }
+
+  // Wide heads come after the first samples.
+  std::vector wide{variant_with(kWideKind, {}), plain_hopper_variant(kWideKind, 0b1111)};
+  add_samples(wide, {kWideKind, kWideKind, kWideKind});
+  variants.insert(variants.begin() + kHopperKinds + 4, wide.begin(), wide.end());
   return variants;
 }
 
@@ -162,7 +169,7 @@ std::vector<Variant> portable_variants() {
 std::vector<Variant> cpu_variants() {
   std::vector<Variant> variants;
   for (const int features : {0, 1, 1}) {
-    for (int kind = 0; kind < kAllKinds; ++kind) {
+    for (int kind = 0; kind < kWideKind; ++kind) {
       variants.push_back(variant_with(kind, {{kResults, features}}));
     }
   }

@@ -75,6 +75,8 @@ add_dependencies(conformance emulator_driver emulator_nvrtc)
 fulmen_add_emulated_sample(Hopper backend=hopper variants=0,1,2,3 problems=120)
 # The next three hold every feature between them, and the one after runs on FP8 tensor cores.
 fulmen_add_emulated_sample(HopperFeatures backend=hopper variants=4,5,6,7 problems=48)
+# Head dims above 256: packed with ranges, and dense with a map, a bias and dropout.
+fulmen_add_emulated_sample(HopperWide backend=hopper variants=9,10 problems=16)
 # The portable kernels choose their tiles by shared memory. Between them, these hold each type and
 # class of head dims, and variants 8 to 10 every feature.
 fulmen_add_emulated_sample(Portable163KB backend=portable device=1 variants=0,1,3,5,8,10 problems=78)

@@ -13,6 +13,7 @@
 #include "gpu/features.hpp"
 #include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
+#include "gpu/hopper/wide.hpp"
 #include "gpu/portable/plan.hpp"
 #include "gpu/score_sum.hpp"
 #include "problem/error.hpp"
@@ -79,6 +80,10 @@ TEST(Kernels, HopperProgramsWithFeaturesCompileWithoutSpillsOrLostPerformance) {
     }
   }
   expect_clean_compiles(programs);
+}
+
+TEST(Kernels, WideHopperProgramsCompileWithoutSpillsOrLostPerformance) {
+  expect_clean_compiles(hopper::sample_wide_programs());
 }
 
 // The limits are those of the CUDA programming guide's table of compute capabilities.

@@ -4,12 +4,14 @@
 
 #include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
+#include "gpu/hopper/wide.hpp"
 #include "gpu/portable/plan.hpp"
 #include "gpu/score_sum.hpp"
 
 int main() {
   std::vector<fulmen::gpu::Program> programs = fulmen::hopper::all_programs();
   for (const auto& program : fulmen::hopper::sample_programs(false)) programs.push_back(program);
+  programs.push_back(fulmen::hopper::sample_wide_programs().front());
   for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024})) {
     programs.push_back(sized.program);
   }
