@@ -44,7 +44,7 @@ FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
   const uint32_t b_units = units_of(b.slabs[0]);
   ptx::fence_mma();
   ptx::mma_shared<kElement, kAdd, false>(result.x, ptx::descriptor(a_units),
-                                          ptx::descriptor(b_units));
+                                         ptx::descriptor(b_units));
   UNROLLED
   for (int step = 1; step < kDepth / 16; ++step) {
     ptx::mma_shared<kElement, true, false>(result.x, descriptor_at(a_units, kRowsA, step),

@@ -69,7 +69,7 @@ bool takes_eight_bits(const Problem& p) {
   const auto is_even = [](const fulmen_layout& scales, int32_t block, int32_t tile) {
     return scales.strides[2] == 0 || block % tile == 0;
   };
-  const std::array others{&p.row_max, &p.row_sum, &p.weights,      &p.q_tail};
+  const std::array others{&p.row_max, &p.row_sum, &p.weights, &p.q_tail};
   return p.dtype == FULMEN_FLOAT8_E4M3 && !p.is_backward() && !gpu::features_of(p).has_hooks() &&
          std::ranges::none_of(others, [](const fulmen_layout* x) { return is_present(*x); }) &&
          suits_tma(p.q) && suits_tma(p.k) && suits_tma(p.v) &&

@@ -76,21 +76,22 @@ bool fills_three_consumers(const Problem& p) {
 
 ForwardConfig forward_config(const Structure& structure, bool scale_first, int consumers) {
   const auto [qk, v] = structure.dims;
-  ForwardConfig config{.element = structure.element,
-                       .qk_dim = qk,
-                       .v_dim = v,
-                       .packed = structure.packed,
-                       .ranges = structure.ranges,
-                       .scale_first = scale_first && !structure.features.has_terms() && !structure.eight_bit,
-                       .features = structure.features,
-                       .eight_bit = structure.eight_bit,
-                       .sliced = structure.sliced,
-                       .consumers = consumers,
-                       .key_tile = 128,
-                       .q_stages = 1,
-                       .kv_stages = 2,
-                       .staged_output = false,
-                       .staged_bias = structure.bias_suits_tma};
+  ForwardConfig config{
+      .element = structure.element,
+      .qk_dim = qk,
+      .v_dim = v,
+      .packed = structure.packed,
+      .ranges = structure.ranges,
+      .scale_first = scale_first && !structure.features.has_terms() && !structure.eight_bit,
+      .features = structure.features,
+      .eight_bit = structure.eight_bit,
+      .sliced = structure.sliced,
+      .consumers = consumers,
+      .key_tile = 128,
+      .q_stages = 1,
+      .kv_stages = 2,
+      .staged_output = false,
+      .staged_bias = structure.bias_suits_tma};
   // Shared memory goes first to two stages of K, V and the bias, then to a second Q, then to O.
   const int narrowing = config.eight_bit ? 2 : 1;
   const int q_bytes = tile_bytes(config.query_tile(), qk / narrowing);
