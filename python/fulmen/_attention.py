@@ -115,7 +115,7 @@ def attention(
     """
     # A small call takes longer on the host than on a GPU, so the commonest has a way of its own.
     if (
-        sequences is bias is softcap is alibi is sinks is out_dtype is None
+        sequences is bias is softcap is alibi is sinks is out_dtype is None  # type: ignore[comparison-overlap]
         and type(dropout) is float
         and not (dropout or deterministic)
         and extras == ()

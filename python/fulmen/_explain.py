@@ -93,8 +93,10 @@ def explain(
     }
     if sequences is not None and forward["backend"] == "cpu":
         # A run on the CPU refuses bad values in tensors too. As arrays, they are checked here.
-        lengths = {name: host[name] for name in SEQUENCES[2:] if name in host}
-        copy = Sequences(host["q_offsets"], host["k_offsets"], **lengths)
+        q_offsets, k_offsets = host["q_offsets"], host["k_offsets"]
+        copy = Sequences(
+            q_offsets, k_offsets, q_lengths=host.get("q_lengths"), k_lengths=host.get("k_lengths")
+        )
         copy._resolve(framework, fields["q"], fields["k"])
     return Explanation(
         backend=forward["backend"],

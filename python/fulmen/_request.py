@@ -91,7 +91,8 @@ def _add_mask(
     framework: Framework, fields: Fields, mask: Any, sequences: Sequences | None, purpose: str
 ) -> None:
     packing = (None,) if sequences is None else [fields.get(name) for name in SEQUENCES]
-    seen = _as_mask(mask)._resolve(framework, fields["q"], fields["k"], *packing)
+    fixed = sequences if sequences is not None and sequences._is_fixed else None
+    seen = _as_mask(mask)._resolve(framework, fields["q"], fields["k"], *packing, fixed=fixed)
     fields["band"] = seen.band
     if not _tile_map.is_mapped(seen):
         if seen.key_ranges is not None:

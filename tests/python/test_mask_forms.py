@@ -314,6 +314,21 @@ def test_memory_is_linear_at_160k_tokens(record_property):
         assert peak <= (128 + 3 * most_kept) * tokens
 
 
+def test_a_padding_bias_beside_a_band_takes_no_boolean_for_each_score():
+    tokens = 8192
+    bias = np.where(np.arange(tokens) < 1000, np.finfo(np.float32).min, 0).astype(np.float32)
+
+    tracemalloc.start()
+    forms = lowered(masks.from_bias(bias) & masks.causal(), tokens)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < tokens**2 / 4
+    # The first 1000 queries see nothing but lowest values, so they keep them.
+    assert forms.blocks[0, 0, 6, :8].clip(0, 2).tolist() == [1, 1, 1, 1, 1, 1, 2, 0]
+    assert forms.blocks[0, 0, 9, :11].clip(0, 2).tolist() == [0, 0, 0, 0, 0, 0, 0, 2, 1, 2, 0]
+
+
 @pytest.mark.usefixtures("in_pieces")
 def test_a_predicate_is_asked_in_pieces_and_keeps_only_partial_tiles():
     asked = []

@@ -188,6 +188,28 @@ def test_a_predicate_applies_to_each_packed_sequence(device):
     assert shown == "x.... .x... ...x. ..x.x ...x."
 
 
+def test_a_mask_is_lowered_once_for_sequences_that_cannot_change(device):
+    mask = masks.predicate(lambda b, h, i, j: (i + j) % 2 == b)
+    first, second = Sequences([0, 2, 5]), Sequences([0, 3, 5])
+
+    with mock.patch.object(_lower, "lower", wraps=_lower.lower) as lower:
+        shown = [picture(device, mask, 5, 5, sequences=x) for x in (first, second, first, second)]
+
+    assert shown == 2 * ["x.... .x... ...x. ..x.x ...x.", "x.x.. .x... x.x.. ....x ...x."]
+    assert lower.call_count == 2
+
+
+def test_a_mask_is_lowered_once_for_a_query_that_is_a_parameter(device):
+    q, k, v, _ = random_inputs(device, queries=6)
+    q, mask = torch.nn.Parameter(q), masks.documents([2, 4])
+
+    with mock.patch.object(_lower, "lower", wraps=_lower.lower) as lower:
+        first, second = (fulmen.attention(q, k, v, mask=mask) for _ in range(2))
+
+    assert torch.equal(first, second)
+    assert lower.call_count == 1
+
+
 @pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray], ids=["torch", "numpy"])
 def test_from_bias_hides_only_what_can_get_no_weight(kind):
     def shown(mask):
@@ -205,7 +227,9 @@ def test_from_bias_hides_only_what_can_get_no_weight(kind):
     assert shown(masks.from_bias(single) & masks.causal()) == "#.. #.. ###"
 
 
-def test_from_bias_changes_no_result(device):
+@pytest.mark.parametrize("most_dense", [0, 1 << 22], ids=["blocks", "booleans"])
+def test_from_bias_changes_no_result(device, monkeypatch, most_dense):
+    monkeypatch.setattr(_lower, "MOST_DENSE_SCORES", most_dense)
     q, k, v, _ = random_inputs(device, queries=200, batch=2)
     real = torch.arange(200, device=device) >= torch.tensor([[0], [150]], device=device)
     bias = torch.where(real, 0, torch.finfo(q.dtype).min).to(q.dtype)[:, None, None]

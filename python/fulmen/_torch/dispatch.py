@@ -66,7 +66,8 @@ def attention(fields: Fields, wanted: Wanted) -> Results:
         results = autograd.Attention.apply(  # type: ignore[no-untyped-call]
             (fields, wanted, leaves), *[fields[name] for name in leaves]
         )
-        return results if len(results) > 2 else (*results, None, None, None)  # type: ignore[no-any-return]
+        padded: Any = results if len(results) > 2 else (*results, None, None, None)
+        return padded  # type: ignore[no-any-return]
     return launch.forward(fields, wanted, False)
 
 

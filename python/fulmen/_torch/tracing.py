@@ -13,7 +13,7 @@ _PLAIN = (Tensor, Parameter)
 def is_traced(like: Tensor) -> bool:
     return (
         is_dynamo_compiling()
-        or type(like) is not Tensor
+        or type(like) not in _PLAIN
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()

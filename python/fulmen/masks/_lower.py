@@ -7,6 +7,7 @@ from fulmen._types import BOTTOM_RIGHT, TOP_LEFT, UNBOUNDED, Array, Band, Visibi
 from fulmen.masks import _ranges, _tiles
 from fulmen.masks._grid import Grid, Slot
 from fulmen.masks._ranges import Window
+from fulmen.masks._rules import Rule
 from fulmen.masks._terms import All, ByKey, Outweighed, Table, Term
 
 # Up to this many scores are evaluated at once into booleans, which needs no wait for the device.
@@ -68,20 +69,34 @@ def lower(
 
 
 def _with_bias(grid: Grid, windows: list[Window], factors: list[Term]) -> Visibility:
-    return Visibility(band_of(windows)[0], mask=_booleans(grid, All((*windows, *factors))))
+    band, term = band_of(windows)[0], All((*windows, *factors))
+    if len(term.terms) == 1 or _must_be_dense(grid, term):
+        return Visibility(band, mask=_booleans(grid, term))
+    rule = term.over(grid)
+    if _is_small(rule):
+        return Visibility(band, mask=rule.whole())
+    return Visibility(band, None, None, None, *_tiles.classify(rule), _tiles.TILE, _tiles.TILE)
 
 
 def _is_better_dense(grid: Grid, term: Term) -> bool:
-    """Also where the count of partial tiles cannot be read."""
     if grid.packing is not None:
         return 0 in grid.shape
+    return _must_be_dense(grid, term) or _is_small(term.over(grid))
+
+
+def _must_be_dense(grid: Grid, term: Term) -> bool:
+    """The count of partial tiles cannot be read, or there is a boolean for each score already."""
     if not grid.framework.may_wait(grid.like) or 0 in grid.shape:
         return True
     for leaf in term.leaves():
-        if isinstance(leaf, Table) and leaf.steps is None and min(leaf.values.shape[2:]) > 1:
+        table = leaf.strong if isinstance(leaf, Outweighed) else leaf
+        if isinstance(table, Table) and table.steps is None and min(table.values.shape[2:]) > 1:
             return True
-    rule = term.over(grid)
-    return rule.batch * rule.heads * grid.queries * grid.keys <= MOST_DENSE_SCORES
+    return False
+
+
+def _is_small(rule: Rule) -> bool:
+    return rule.batch * rule.heads * rule.grid.queries * rule.grid.keys <= MOST_DENSE_SCORES
 
 
 def _booleans(grid: Grid, term: Term) -> Array | None:

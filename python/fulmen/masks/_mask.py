@@ -104,8 +104,10 @@ class Mask:
         k_offsets: Array | None = None,
         q_lengths: Array | None = None,
         k_lengths: Array | None = None,
+        *,
+        fixed: Hashable = None,
     ) -> Visibility:
-        """Return the mask in the C ABI's terms."""
+        """Return the mask in the C ABI's terms. `fixed` stands for offsets that cannot change."""
         if self._band is not None:
             return self._band
         shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
@@ -124,7 +126,8 @@ class Mask:
                 return earlier
 
         # What depends on the offsets of packed sequences would miss a change made to them in place.
-        is_kept = (packing is None or self._ignores_offsets()) and not any(
+        ignores_offsets = packing is None or self._ignores_offsets()
+        is_kept = (ignores_offsets or fixed is not None) and not any(
             isinstance(term, Table) and term.borrowed for term in self._factors
         )
 
@@ -139,7 +142,8 @@ class Mask:
 
         if not is_kept:
             return build()
-        return framework.remember(self._built, (shape, packing is None), q, build)
+        key = shape, packing is None, None if ignores_offsets else fixed
+        return framework.remember(self._built, key, q, build)
 
     def _ignores_offsets(self) -> bool:
         if len(self._factors) != 1 or len(self._windows) > 1:

@@ -1,7 +1,7 @@
 """The parts of a mask that leave each query one range of keys, and how such ranges combine.
 
 Nothing here reads a value back from a device. Whether a union is one range or two follows from
-what the terms are, whatever their lengths hold.
+what the terms are, and from lengths that are on the host.
 """
 
 import numpy as np

@@ -5,7 +5,7 @@ from typing import Any
 
 from fulmen._integers import Integers
 from fulmen._types import INT32_MAX, Array
-from fulmen.masks import _rules
+from fulmen.masks import _rules, _tiles
 from fulmen.masks._grid import Grid
 from fulmen.masks._rules import Rule
 
@@ -147,8 +147,8 @@ class Outweighed(Term):
         strong = self.over(grid)
         if not others.rules:
             return strong
-        holds = (self.largest.beside(grid) & others.whole()).any(-1)
-        return _rules.Lookup(grid, strong.whole() | ~holds[..., None])
+        shown = _rules.Joined(grid, [self.largest.over(grid), others], union=False)
+        return _rules.Joined(grid, [strong, _rules.Lookup(grid, _tiles.blind_rows(shown))], True)
 
     def arrays(self) -> list[Array]:
         return self.strong.arrays()

@@ -20,8 +20,7 @@ def classify(rule: Rule, size: int = TILE, with_bits: bool = True) -> tuple[Arra
     blocks = xp.asarray(every | every, dtype=xp.int32)
     undecided = xp.where(some & ~every)
 
-    at_once = SCORES_AT_ONCE["cpu" if getattr(grid.like, "is_cpu", True) else "gpu"]
-    step, inside = max(1, at_once // size**2), grid.arange(size)
+    step, inside = max(1, _scores_at_once(rule) // size**2), grid.arange(size)
     bits, kept = [], 0
     for first in range(0, undecided[0].shape[0], step):
         piece = tuple(index[first : first + step] for index in undecided)
@@ -39,6 +38,28 @@ def classify(rule: Rule, size: int = TILE, with_bits: bool = True) -> tuple[Arra
             bits.append(_pack(rule, seen[partial]))
             kept += bits[-1].shape[0]
     return blocks, xp.concatenate(bits) if kept else None
+
+
+def blind_rows(rule: Rule) -> Array:
+    """Which queries see no key, as (batch, heads, queries, 1). This never waits for the device."""
+    grid = rule.grid
+    if not grid.framework.may_wait(grid.like):  # A trace's sizes may be symbols.
+        return ~rule.whole().any(-1)[..., None]
+    b, h = (
+        grid.arange(rule.batch)[:, None, None, None],
+        grid.arange(rule.heads)[None, :, None, None],
+    )
+    i, j = grid.arange(grid.queries)[None, None, :, None], grid.arange(grid.keys)[None, None, None]
+    blind = grid.xp.broadcast_to(i, (rule.batch, rule.heads, grid.queries, 1)) < 0
+    step = max(1, _scores_at_once(rule) // max(1, rule.batch * rule.heads * grid.keys))
+    for first in range(0, grid.queries, step):
+        rows = slice(first, first + step)
+        blind[:, :, rows, 0] = ~rule.shows(b, h, i[:, :, rows], j).any(-1)
+    return blind
+
+
+def _scores_at_once(rule: Rule) -> int:
+    return SCORES_AT_ONCE["cpu" if getattr(rule.grid.like, "is_cpu", True) else "gpu"]
 
 
 def _pack(rule: Rule, seen: Array) -> Array:

@@ -87,7 +87,7 @@ std::map<std::string, std::pair<int64_t, size_t>> forms_of(const Case& c) {
           {"8 bits", {when(has_eight_bits(c.dtype), c.dtype), 3}},
           {"scales",
            {when(has_eight_bits(c.dtype), c.k_scales.is_present + (c.k_scales.block > 0)), 3}},
-          {"dout", {when(has_eight_bits(c.dtype), c.dout_dtype), 6}},
+          {"dout", {when(has_eight_bits(c.dtype) && c.has_backward(), c.dout_dtype), 6}},
           {"out", {c.out_dtype, 3}},
           {"gradients", {c.gradient_dtype, 3}}};
 }

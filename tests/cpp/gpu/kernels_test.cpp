@@ -1,4 +1,4 @@
-// Compiles every kernel that a plan can ask for, and reads what ptxas says of it. Needs no GPU.
+// Compiles the plain kernels and a sample of the rest, and reads what ptxas says. Needs no GPU.
 #include <gmock/gmock.h>
 
 #include <algorithm>

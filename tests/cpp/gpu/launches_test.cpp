@@ -94,7 +94,6 @@ class Launches : public testing::Test {
   stand_in::State& driver_ = *stand_in_state();
 };
 
-// K1 and K2.
 TEST_F(Launches, GoToTheTensorsDeviceAndTheCallersStreamWhileAnotherDeviceIsCurrent) {
   cu::Handle context = nullptr;
   cu::cuDevicePrimaryCtxRetain(&context, 0);
@@ -169,8 +168,9 @@ TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
     return Plan(on_gpu(0, backward_problem(shape))).describe().backend;
   };
   const Shape fp32{.dim = 64, .v_dim = 64, .dtype = FULMEN_FLOAT32};
-  const Shape wide{.dim = 64, .v_dim = 257, .dtype = FULMEN_BFLOAT16};
+  const Shape wide{.dim = 64, .v_dim = 513, .dtype = FULMEN_BFLOAT16};
   EXPECT_EQ(family_for(kShape), "hopper");
+  EXPECT_EQ(family_for({.dim = 64, .v_dim = 512, .dtype = FULMEN_BFLOAT16}), "hopper");
   EXPECT_EQ(family_for(fp32), "portable");
   EXPECT_EQ(family_for(wide), "portable");
 
@@ -181,7 +181,7 @@ TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
   EXPECT_THAT([&] { family_for(fp32); },
               Refuses("is hopper, but q, k and v are float32", FULMEN_UNSUPPORTED));
   EXPECT_THAT([&] { family_for(wide); },
-              Refuses("is hopper, but the head dims are 64 and 257", FULMEN_UNSUPPORTED));
+              Refuses("is hopper, but the head dims are 64 and 513", FULMEN_UNSUPPORTED));
   setenv("FULMEN_GPU_KERNELS", "Portable", 1);
   EXPECT_THAT([&] { family_for(kShape); },
               Refuses("FULMEN_GPU_KERNELS is \"Portable\", but must be hopper, portable"));
@@ -242,6 +242,8 @@ TEST_F(Launches, WhatTheKernelsCannotReadInPlaceIsNamed) {
   Problem narrow = forward_problem(kShape);
   narrow.q.dtype = narrow.k.dtype = narrow.v.dtype = FULMEN_FLOAT8_E4M3;
   narrow.out.dtype = kFloat;
+  EXPECT_EQ(repacked(narrow), "v");  // FP8 tensor cores take only its transpose.
+  narrow.q.dtype = narrow.k.dtype = narrow.v.dtype = FULMEN_FLOAT8_E5M2;
   EXPECT_EQ(repacked(narrow), "q, k, v");
   narrow.out.dtype = FULMEN_FLOAT16;
   EXPECT_EQ(repacked(narrow), "q, k, v, out");
