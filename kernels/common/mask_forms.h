@@ -34,7 +34,7 @@ struct RangePairs {
 
   FULMEN_INLINE Span at(const Extent& extent, int32_t head, int32_t position, int32_t pair) const {
     const int32_t* range = data + extent.batch * batch_stride + head / group * head_stride +
-                           (extent.start + position) * token_stride + 2 * pair * bound_stride;
+                           (extent.start + position) * token_stride + bound_stride * 2 * pair;
     return {range[0], range[bound_stride]};
   }
 

@@ -77,15 +77,14 @@ FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) 
 }
 
 // Without the second bound, ptxas spills to get a kernel with a map down to fewer registers.
-extern "C" __global__ __launch_bounds__(
-    kHelperThreads,
-    kFeatures.mapped
-        ? 2
-        : 0) void fulmen_backward_prepare(const __grid_constant__ BackwardParameters p) {
+constexpr int kLeastBlocks = kFeatures.mapped ? 2 : 0;
+
+extern "C" __global__ __launch_bounds__(kHelperThreads, kLeastBlocks) void fulmen_backward_prepare(
+    const __grid_constant__ BackwardParameters p) {
   ptx::let_next_kernel_start();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
   constexpr int kSlice = lesser(kConfig.v_dim, 256);
-  const bool sees_nothing = write_record<kElement, kQueryTile, kSlice, kFeatures>(
+  [[maybe_unused]] const bool sees_nothing = write_record<kElement, kQueryTile, kSlice, kFeatures>(
       kPacked, kConfig.ranges, p, tile, dq_sums_at(p, tile.index), kOrdered ? 0 : 1,
       kConfig.v_dim / kSlice);
   // No key tile will be the last to add to these queries.

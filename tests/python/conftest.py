@@ -2,6 +2,10 @@
 
 import os
 
+# Workers share the cores, and a thread that spins holds up the one that it waits for. OpenMP reads
+# this when PyTorch loads it.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

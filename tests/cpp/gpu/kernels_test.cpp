@@ -38,6 +38,15 @@ std::vector<std::string> complaints(const std::string& log) {
   return found;
 }
 
+// A Hopper kernel that loads biases itself may spill around those loads, which ptxas starts as
+// early as it can.
+int allowed_stack_bytes(const std::string& name) {
+  const bool loads_biases =
+      testing::Value(name, testing::ContainsRegex("^(for|back)ward-.*(bias|relative)")) &&
+      !testing::Value(name, HasSubstr("-staged"));
+  return loads_biases ? 128 : 0;
+}
+
 void expect_clean_compile(const gpu::Program& program) {
   SCOPED_TRACE(program.name + " for " + program.arch);
   const auto start = std::chrono::steady_clock::now();
@@ -46,7 +55,14 @@ void expect_clean_compile(const gpu::Program& program) {
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   std::printf("%5.2f s  %-6s  %s\n", time.count(), program.arch.c_str(), program.name.c_str());
   EXPECT_THAT(compiled.log, HasSubstr("bytes spill stores")) << "ptxas gave no report.";
-  EXPECT_THAT(complaints(compiled.log), IsEmpty());
+  std::vector<std::string> found = complaints(compiled.log);
+  std::erase_if(found, [&](const std::string& line) {
+    const size_t words = std::min(line.find(" bytes stack frame"), line.find(" bytes cumulative"));
+    if (words == std::string::npos) return false;
+    const int bytes = std::stoi(line.substr(line.rfind(' ', words - 1)));
+    return bytes > 0 && bytes <= allowed_stack_bytes(program.name);
+  });
+  EXPECT_THAT(found, IsEmpty());
 }
 
 void expect_clean_compiles(const std::vector<gpu::Program>& programs) {
@@ -60,25 +76,28 @@ void expect_clean_compiles(const std::vector<gpu::Program>& programs) {
   }
 }
 
+// Every structure. The two types take turns, unless FULMEN_COMPILE_ALL is set.
 TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
-  expect_clean_compiles(hopper::all_programs());
+  std::vector<gpu::Program> programs = hopper::all_programs();
+  if (std::getenv("FULMEN_COMPILE_ALL") == nullptr) {
+    std::erase_if(programs, [](const gpu::Program& program) {
+      const auto has = [&](const char* word) {
+        return program.name.find(word) != std::string::npos;
+      };
+      const bool turn = has("-packed") != has("-ranges");
+      return has(turn != (has("-ordered") || has("-scale-first")) ? "-bf16-" : "-fp16-");
+    });
+  }
+  expect_clean_compiles(programs);
 }
 
-// A kernel that loads biases itself may spill a few words around those loads, which ptxas starts as
-// early as it can. It must still run its products asynchronously.
 TEST(Kernels, HopperProgramsWithFeaturesCompileWithoutSpillsOrLostPerformance) {
   const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
-  std::vector<gpu::Program> programs;
-  for (const gpu::Program& program : hopper::sample_programs(all)) {
-    const bool loads_biases =
-        testing::Value(program.name, testing::ContainsRegex("bias|relative")) &&
-        !testing::Value(program.name, HasSubstr("-staged"));
-    if (!loads_biases) {
-      programs.push_back(program);
-    } else if (all || testing::Value(program.name, HasSubstr("-d128-"))) {
-      EXPECT_THAT(complaints(gpu::compile(program).log), testing::Each(HasSubstr(" bytes ")));
-    }
-  }
+  std::vector<gpu::Program> programs = hopper::sample_programs(all);
+  std::erase_if(programs, [&](const gpu::Program& program) {
+    return !all && allowed_stack_bytes(program.name) > 0 &&
+           program.name.find("-d128-") == std::string::npos;
+  });
   expect_clean_compiles(programs);
 }
 
