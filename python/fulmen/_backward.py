@@ -81,7 +81,7 @@ def attention_backward(
 
     of_biases = [gradients[f"d{n}"].reshape(_terms.values_of(x).shape) for n, x in biases.items()]
     more = {"sinks": gradients.get("dsinks"), "bias": tuple(of_biases)}
-    if of_biases and not isinstance(bias, tuple | list):
+    if of_biases and not isinstance(bias, (tuple, list)):
         more["bias"] = of_biases[0]
     return (*[_of_operand(gradients, name, batched) for name in "qkv"], *[more[n] for n in names])
 

@@ -42,7 +42,7 @@ def merge(parts: Iterable[tuple[Array, Array]], *, out_dtype: Any = None) -> tup
 
 
 def _check(pairs: list[tuple[Array, Array]], out_dtype: Any) -> Framework:
-    if not pairs or not all(isinstance(x, tuple | list) and len(x) == 2 for x in pairs):
+    if not pairs or not all(isinstance(x, (tuple, list)) and len(x) == 2 for x in pairs):
         raise ValueError("merge: parts must be one or more pairs of out and lse.")
     first = pairs[0][0]
     framework = framework_of(first, "merge: out")

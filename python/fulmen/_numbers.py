@@ -10,7 +10,7 @@ _LEAST_FLOAT32 = 2.0**-149
 def to_float(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, np.floating | np.integer) or (
+    if isinstance(value, (np.floating, np.integer)) or (
         hasattr(value, "__float__") and not hasattr(value, "shape") and type(value) is not bool
     ):
         return float(value)

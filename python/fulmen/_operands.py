@@ -38,7 +38,7 @@ WRAPPERS = (tuple, list, Quantized)
 
 def first_array(q: Any) -> Any:
     codes = q.codes if isinstance(q, Quantized) else q
-    return codes[0] if isinstance(codes, tuple | list) and len(codes) == 2 else codes
+    return codes[0] if isinstance(codes, (tuple, list)) and len(codes) == 2 else codes
 
 
 def unwrap(framework: Framework, q: Any, k: Any, v: Any) -> Fields:
@@ -74,7 +74,7 @@ def add_operand(
     quantized = given if isinstance(given, Quantized) else None
     codes = given if quantized is None else quantized.codes
     parts = {name: codes}
-    if isinstance(codes, tuple | list):
+    if isinstance(codes, (tuple, list)):
         if len(codes) != 2 or f"{name}_tail" not in PARTS:
             raise TypeError(
                 f"attention: {name} is a {type(codes).__name__} of {len(codes)}, but only q and k "

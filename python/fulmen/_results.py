@@ -13,7 +13,7 @@ EXTRAS = ("lse", "row_max", "row_sum", "max_logit", "weights", "column_sums", "d
 
 
 def names_of(function: str, extras: Any, known: tuple[str, ...]) -> tuple[str, ...]:
-    if not isinstance(extras, str | tuple | list):
+    if not isinstance(extras, (str, tuple, list)):
         raise TypeError(
             f"{function}: extras must be a name or a tuple of them, not {type(extras).__name__}."
         )

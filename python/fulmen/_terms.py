@@ -60,7 +60,7 @@ class Alibi:
 def biases_by_field(bias: Any) -> dict[str, Any]:
     """Return the terms that `bias` holds, in their order."""
     terms: dict[str, Any] = {}
-    for term in bias if isinstance(bias, tuple | list) else (bias,):
+    for term in bias if isinstance(bias, (tuple, list)) else (bias,):
         if isinstance(term, RelativeBias):
             field = "relative_bias"
         else:

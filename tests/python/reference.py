@@ -86,7 +86,9 @@ def _floors(q, k, v, dout, dlse, scale, terms, outcome, dtype, exact_scores):
     for name, leaf in terms.trainable().items():
         if name == "sinks":
             size = (dout * exact["out"]).sum(-1, keepdim=True).abs() + dlse.abs()
-            floors["dsinks"] = (outcome.p_sink * (delta + of_lse * size)).sum((0, 2, 3))
+            by_row = outcome.p_sink * delta  # These are independent from row to row.
+            spread = by_row.sum((0, 2, 3)).minimum(2 * by_row.square().sum((0, 2, 3)).sqrt())
+            floors["dsinks"] = spread + (outcome.p_sink * of_lse * size).sum((0, 2, 3))
             continue
         term = outcome.added[name].expand(p.shape)
         squares, rest = (

@@ -77,6 +77,7 @@ def test_rows_are_chosen_by_glob_or_group():
     "fields", [*MASKS, {"queries": 1}, {"bias": True}, {"causal": True, "dropout": 0.1}], ids=str
 )
 def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
+    torch.manual_seed(0)
     runner = Runner([Fulmen(), *peers("cpu")], "cpu", ["forward", "backward"], 2)
 
     rows = runner.speed(small(dtype=dtype, **fields))

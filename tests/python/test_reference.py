@@ -74,7 +74,7 @@ def test_the_terms_agree_with_a_row_worked_out_score_by_score():
 
 
 @pytest.mark.parametrize(
-    "change", [{"center": 11}, {"softcap": 2}, {"bias2_scale": 0.6}, {"slopes_offset": 2}], ids=str
+    "change", [{"center": 11}, {"softcap": 1}, {"bias2_scale": 0.6}, {"slopes_offset": 2}], ids=str
 )
 def test_a_small_change_to_one_term_breaks_the_rule_in_every_result(dtype, change):
     inputs, terms = random_inputs("cpu", dtype, queries=40, keys=60, heads=2), every_term()

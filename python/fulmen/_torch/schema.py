@@ -42,7 +42,7 @@ def _in_order(fields: Fields, names: tuple[str, ...], absent: Any) -> list[Any]:
 
 def pack(fields: Fields) -> tuple[Any, ...]:
     return (
-        list(fields.get("band", ())),
+        list(fields.get("band") or ()),
         fields.get("scale"),
         _in_order(fields, _INTEGERS, 0),
         _in_order(fields, _NUMBERS, 0.0),

@@ -134,4 +134,7 @@ def _block_error_of(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _bias_of(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return abs(float((actual * expected).sum() / expected.square().sum()) - 1)
+    # A few large rows, such as the first under a causal mask, would make the mean noisy.
+    sizes = expected.square().sum(-1)
+    weights = 1 / sizes.maximum(sizes.mean())
+    return abs(float(((actual * expected).sum(-1) * weights).sum() / (sizes * weights).sum()) - 1)

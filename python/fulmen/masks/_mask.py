@@ -151,7 +151,7 @@ class Mask:
         term = self._factors[0]
         if isinstance(term, AnyOf):
             return len(term.terms) == 2 and all(isinstance(x, KeyRanges) for x in term.terms)
-        return isinstance(term, KeyRanges | HiddenQueries | Table)
+        return isinstance(term, (KeyRanges, HiddenQueries, Table))
 
 
 def _of_terms(*terms: Term) -> Mask:

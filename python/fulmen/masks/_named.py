@@ -40,8 +40,8 @@ def _from_end(function: str, align: object) -> bool:
 
 def _not_negative(name: str, values: Any) -> Integers:
     """Ragged lists are padded with zeros."""
-    if isinstance(values, list | tuple) and values:
-        rows = [row for row in values if isinstance(row, list | tuple)]
+    if isinstance(values, (list, tuple)) and values:
+        rows = [row for row in values if isinstance(row, (list, tuple))]
         if len(rows) == len(values):
             most = max(len(row) for row in rows)
             values = [[*row, *[0] * (most - len(row))] for row in rows]
@@ -144,7 +144,7 @@ def global_tokens(tokens: int | IntegersLike) -> Mask:
 
     `tokens` is a count, for the first ones, or their positions.
     """
-    if not isinstance(tokens, list | tuple) and getattr(tokens, "ndim", 0) == 0:
+    if not isinstance(tokens, (list, tuple)) and getattr(tokens, "ndim", 0) == 0:
         return Mask(_terms=(_ranges.GlobalTokens(_count("global_tokens: tokens", tokens, 0)),))
     held = _not_negative("global_tokens: tokens", tokens)
     if len(held.shape) != 1:
@@ -195,11 +195,11 @@ def blocks(visible: Array, size: int | tuple[int, int]) -> Mask:
     `visible` is (rows, columns), (heads, rows, columns) or (batch, heads, rows, columns), where
     batch and heads may be 1. Blocks start at the first query and key, and must cover all.
     """
-    sides = size if isinstance(size, list | tuple) else (size, size)
+    sides = size if isinstance(size, (list, tuple)) else (size, size)
     if len(sides) != 2:
         raise ValueError(f"blocks: size must be a number or (queries, keys), not {size!r}.")
     steps = _count("blocks: size", sides[0], 1), _count("blocks: size", sides[1], 1)
-    if isinstance(visible, list | tuple):
+    if isinstance(visible, (list, tuple)):
         visible = np.array(visible)
     return Mask(_terms=(table_of("blocks: visible", visible, steps),))
 
