@@ -46,9 +46,10 @@ class Consumer {
 
       // Shared pieces of dQ lag by a step, so that neither warpgroup waits for the other's dS.
       PendingDq pending{};
+      if (steps > 0) draw_for(item, queries_);
       ROLLED
       for (int step = 0; step < steps; ++step) {
-        const PendingDq latest = take_step(item);
+        const PendingDq latest = take_step(item, step + 1 < steps);
         if (kSharedDq && step > 0) add_dq(item, pending);
         pending = latest;
       }
@@ -71,7 +72,15 @@ class Consumer {
     adder_.add(item, keys_.slot(), pending.record, pending.share, [] {});
   }
 
-  FULMEN_INLINE PendingDq take_step(const Item& item) {
+  FULMEN_INLINE void draw_for(const Item& item, const auto& queries) {
+    if constexpr (kDv && kFeatures.dropout == DropoutSource::kDrawn) {
+      const QueryStage& stage = queries.acquire();
+      const RecordFront& record = shared_.records[queries.stage()];
+      drawn_ = Weigher(p_, item, stage, record, first_key_, warp_row_).draw();
+    }
+  }
+
+  FULMEN_INLINE PendingDq take_step(const Item& item, bool has_next) {
     const QueryStage& stage = queries_.acquire();
     const RecordFront& record = shared_.records[queries_.stage()];
     Weights p;
@@ -81,7 +90,7 @@ class Consumer {
     if constexpr (kDv) {
       Scores s;
       start_product_with_transpose<kElement>(s, keys_.slot(), group_row(), stage.q);
-      p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s);
+      p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s, drawn_);
       if constexpr (!kLateValues) pin(p.for_values);
       pin(dv_);
       if constexpr (kTwoWeights) {
@@ -106,7 +115,7 @@ class Consumer {
       NarrowScores ds = to_score_gradients(p_, p.for_scores, dp, record);
       pin(ds), pin(dk_);
       if constexpr (kLateValues) {
-        p.for_values = without_dropped(p.for_scores);
+        p.for_values = doubled_if_kept(p.for_scores);
         pin(p.for_values);
         start_dv();
       }
@@ -116,6 +125,11 @@ class Consumer {
     }
     PendingDq pending{};
     if constexpr (kSharedDq) pending = {ptx::uniform(record.header.index), {record.header, item}};
+    if (has_next) {
+      auto next = queries_;
+      next.advance();
+      draw_for(item, next);
+    }
     ptx::wait_for_mma<0>();
     if constexpr (kDk) pin(dk_);
     if constexpr (kDv) pin(dv_);
@@ -164,7 +178,7 @@ class Consumer {
           }
         };
         if constexpr (kDv) {
-          const float scale = p_.features.dropout.scale;
+          const float scale = p_.features.dropout.scale * (kLateValues ? 0.5F : 1.0F);
           if constexpr (kFeatures.has_dropout()) dv_.scale_rows({scale, scale});
           store(p_.dv, p_.wide_dv, stage.dout, dv_);
         }
@@ -190,6 +204,7 @@ class Consumer {
   int warp_row_;
 
   int first_key_;  // Of the warpgroup.
+  Drawn drawn_{};  // For the coming step.
   Accumulator<kConfig.qk_dim> dk_;
   Accumulator<kConfig.v_dim> dv_;
 };

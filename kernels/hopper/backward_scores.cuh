@@ -23,6 +23,8 @@ struct Weights {
   NarrowScores for_scores;
 };
 
+using Drawn = DrawnBits<kQueryTile, true>;
+
 // One step of one warp. A Stage holds the bias, if that is staged.
 template <class Item, class Stage>
 class Weigher {
@@ -37,16 +39,23 @@ class Weigher {
         first_key_(first_key),
         warp_row_(warp_row) {}
 
+  // Dropout's pattern needs no scores, so it can fill a wait for any product.
+  FULMEN_INLINE Drawn draw() const {
+    Drawn drawn{};
+    if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
+      drawn = hooks().drawn(p_.geometry.heads);
+      pin(drawn);
+    }
+    return drawn;
+  }
+
   // The product that gives s has been started, and is the only one running.
-  FULMEN_INLINE Weights finish_and_weigh(Scores& s) {
+  FULMEN_INLINE Weights finish_and_weigh(Scores& s, const Drawn& drawn) {
+    drawn_ = drawn;
     const RecordHeader& header = record_.header;
     const bool is_exact = ptx::any(header.is_exact != 0);
     const bool is_partial =
         ptx::any(!is_full_in_map() || !header.all.covers({first_key_, first_key_ + kGroupRows}));
-    if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
-      drawn_ = hooks().drawn(p_.geometry.heads);
-      pin(drawn_);
-    }
     finish<0>(s);
 
     if constexpr (kFeatures.has_terms()) {
@@ -120,16 +129,18 @@ class Weigher {
   int warp_row_;
 
   NarrowScores derivative_;  // Of softcap, in fp16.
-  DrawnBits<kQueryTile, true> drawn_;
+  Drawn drawn_;
   StoredBits<kQueryTile> given_;
 };
 
-FULMEN_INLINE NarrowScores without_dropped(NarrowScores weights) {
-  pin(weights);
-  UNROLLED
-  for (int i = 0; i < weights.kSize; ++i)
-    weights.x[i] &= ~((weights.x[i] >> 15 & 0x10001) * 0xffff);
-  return weights;
+// Twice a weight that is kept, and 0 for one that is dropped. Unlike a maximum, it keeps a NaN.
+FULMEN_INLINE float doubled_if_kept(float weight) { return weight + fabsf(weight); }
+
+FULMEN_INLINE NarrowScores doubled_if_kept(const NarrowScores& weights) {
+  Scores doubled;
+  doubled.for_each(
+      [&](int row, int n, float& x) { x = doubled_if_kept(widen<kElement>(weights, row, n)); });
+  return narrow<kElement>(doubled);
 }
 
 // dS = P (dP - delta), from the rounded P: there is no room to keep the other.
@@ -140,7 +151,8 @@ FULMEN_INLINE NarrowScores to_score_gradients(const BackwardParameters& p,
     const float weight = widen<kElement>(weights, row, n);
     float& x = dp.at(row, n);
     if constexpr (kFeatures.has_dropout()) {
-      x = fmaf(fmaxf(weight, 0.0F), x * p.features.dropout.scale, -fabsf(weight) * delta);
+      x = fmaf(doubled_if_kept(weight), x * (0.5F * p.features.dropout.scale),
+               -fabsf(weight) * delta);
     } else {
       x = weight * (x - delta);
     }

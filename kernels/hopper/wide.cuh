@@ -110,8 +110,8 @@ class Consumer {
     finish<0>(s);
     if (is_dv()) second_.release();
 
-    const Weights p = Weigher(p_, item, step, step.record, ptx::uniform(step.first_key), warp_row_)
-                          .finish_and_weigh(s);
+    Weigher weigher(p_, item, step, step.record, ptx::uniform(step.first_key), warp_row_);
+    const Weights p = weigher.finish_and_weigh(s, weigher.draw());
     NarrowScores sent;
     UNROLLED
     for (int i = 0; i < sent.kSize; ++i) {

@@ -71,11 +71,13 @@ struct Config {
   bool backward;  // Sums dS, or else P.
   Shape shape;
   Features features;
+  bool wgmma =
+      false;  // Only for kBiasTile, on sm_90a. dP is then computed beside the exponentials.
 
   constexpr int side() const { return shape == Shape::kBiasTile ? 128 : 64; }
   constexpr int threads() const { return 2 * side(); }
   constexpr int shared_bytes() const {
-    constexpr int kListBytes = 96 * kListedSteps + 1024;
+    constexpr int kListBytes = 96 * kListedSteps + 2048;
     const int stages = kStages * side() * (2 * kSliceBytes + int{sizeof(RowTerms)});
     const int bias = shape == Shape::kBiasTile ? side() * side() * 2 : 0;
     const int table = shape == Shape::kTable ? 4 * (kTableRun + side() * (side() + 8)) : 0;

@@ -5,12 +5,12 @@
 #pragma once
 
 #include "common/hooks.cuh"
+#include "hopper/mma.cuh"
 #include "portable/fma.cuh"
 #include "sums/totals.cuh"
 
 namespace fulmen::sums {
 
-using portable::kBandRows;
 using portable::Tile;
 using portable::Window;
 
@@ -19,7 +19,7 @@ constexpr int kSliceColumns = kSliceBytes / bytes_of(kElement);
 constexpr Element kBiasElement =
     kFeatures.biases[0] == BiasType::kFloat16 ? Element::kFloat16 : Element::kBfloat16;
 
-struct Stage {
+struct alignas(kConfig.wgmma ? 1024 : 128) Stage {
   Tile<kElement, kSide, kSliceColumns> left;
   Tile<kElement, kWarpKeys, kSliceColumns> right[kSide / kWarpKeys];
 };
@@ -81,16 +81,19 @@ class Block {
     ROLLED
     for (int stage = 0; stage < kStages - 1; ++stage) load_next_slice(stage);
     ROLLED
-    for (int n = 0; n < shared().steps.size(); ++n) {
+    for (int n = 0; n < agreed(shared().steps.size()); ++n) {
       const Step& step = shared().steps[n];
       const RowTerms* terms = shared().terms[n % kStages] + warp_query();
       Scores s[kBands] = {};
-      multiply(s, p_.qk_slices);
+      Scores dp[kBands] = {};
+      start_product(s, p_.qk_slices);
+      finish_product(s);
+      if constexpr (kConfig.wgmma) start_product(dp, p_.slices - p_.qk_slices);
       UNROLLED
       for (int band = 0; band < kBands; ++band) to_weights(s[band], band, step, terms);
       if constexpr (kConfig.backward) {
-        Scores dp[kBands] = {};
-        multiply(dp, p_.slices - p_.qk_slices);
+        if constexpr (!kConfig.wgmma) start_product(dp, p_.slices - p_.qk_slices);
+        finish_product(dp);
         UNROLLED
         for (int band = 0; band < kBands; ++band)
           add_gradient(s[band], dp[band], band, step, terms);
@@ -141,23 +144,47 @@ class Block {
     ptx::commit_copies();
   }
 
-  FULMEN_INLINE void multiply(Scores (&result)[kBands], int slices) {
+  FULMEN_INLINE void start_product(Scores (&result)[kBands], int slices) {
     ROLLED
     for (int slice = 0; slice < slices; ++slice) {
+      finish_product(result);
       ptx::wait_for_copies<kStages - 2>();
+      if constexpr (kConfig.wgmma) ptx::publish_to_async_proxy();
       // Every warp has now also finished with the stage before this one.
       __syncthreads();
-      load_next_slice(stage_ == 0 ? kStages - 1 : stage_ - 1);
       const Stage& stage = shared().stages[stage_];
-      portable::add_product_with_transpose(result, stage.left, warp_query(),
-                                           stage.right[warp_key() / kWarpKeys]);
+      const auto& right = stage.right[agreed(warp_key()) / kWarpKeys];
+      if constexpr (kConfig.wgmma) {
+        using hopper::Tile;
+        UNROLLED
+        for (int band = 0; band < kBands; ++band) {
+          hopper::start_product_with_transpose<kElement, true>(
+              result[band], reinterpret_cast<const Tile<kSide, kSliceColumns>&>(stage.left),
+              band * kBandStride, reinterpret_cast<const Tile<kWarpKeys, kSliceColumns>&>(right));
+        }
+      }
+      load_next_slice(stage_ == 0 ? kStages - 1 : stage_ - 1);
+      if constexpr (!kConfig.wgmma) {
+        portable::add_product_with_transpose(result, stage.left, warp_query(), right);
+      }
       stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     }
   }
 
+  FULMEN_INLINE static void finish_product(Scores (&result)[kBands]) {
+    if constexpr (kConfig.wgmma) {
+      ptx::wait_for_mma<0>();
+      UNROLLED
+      for (int band = 0; band < kBands; ++band) hopper::pin(result[band]);
+    }
+  }
+
+  // A value that the whole warp has. Beside a wgmma, the compiler must know that.
+  FULMEN_INLINE static int agreed(int x) { return kConfig.wgmma ? ptx::uniform(x) : x; }
+
   FULMEN_INLINE auto hooks(int band, const Step& step) const {
     return Hooks<kFeatures, kWarpKeys, false>(p_.features, step.head,
-                                              step.first_query + warp_query() + band * kBandRows,
+                                              step.first_query + warp_query() + band * kBandStride,
                                               step.first_key + warp_key());
   }
 
@@ -168,7 +195,7 @@ class Block {
     Operand<kWarpKeys> bias;
     UNROLLED
     for (int i = 0; i < bias.kSize; i += 4) {
-      ptx::load_matrices<false>(&bias.x[i], tile.moved(start, band * kBandRows, i / 2));
+      ptx::load_matrices<false>(&bias.x[i], tile.moved(start, band * kBandStride, i / 2));
     }
     const float scale = p_.features.terms.biases[0].scale;
     s.for_each(
@@ -184,8 +211,8 @@ class Block {
     } else {
       hooks(band, step).add_terms(s);
     }
-    to_exponents(
-        s, {terms[band * kBandRows + row_in_warp(0)], terms[band * kBandRows + row_in_warp(1)]});
+    to_exponents(s, {terms[band * kBandStride + row_in_warp(0)],
+                     terms[band * kBandStride + row_in_warp(1)]});
     // After the statistics, so that a row of NaN still has 0 where it has no score.
     if (step.needs_band) hide_outside_band(s, band, step);
     if (kFeatures.mapped && step.needs_forms)
@@ -216,7 +243,7 @@ class Block {
     const int first_key = step.first_key + warp_key();
     UNROLLED
     for (int row = 0; row < 2; ++row) {
-      const int query = step.first_query + warp_query() + band * kBandRows + row_in_warp(row);
+      const int query = step.first_query + warp_query() + band * kBandStride + row_in_warp(row);
       const Span keys = visible_keys(ranges, p_.geometry, rule, queries, query);
       const bool sees_none = query >= queries.length || keys.empty();
       hide_outside(s, row,
@@ -232,8 +259,8 @@ class Block {
       keep_only(dp, hooks(band, step).kept(p_.geometry.heads), 0.0F);
       factor = p_.features.dropout.scale;
     }
-    const float deltas[2] = {terms[band * kBandRows + row_in_warp(0)].delta,
-                             terms[band * kBandRows + row_in_warp(1)].delta};
+    const float deltas[2] = {terms[band * kBandStride + row_in_warp(0)].delta,
+                             terms[band * kBandStride + row_in_warp(1)].delta};
     sums_[band].for_each([&](int row, int n, float& sum) {
       const float weight = weights.at(row, n);
       if (weight != 0.0F) sum = fmaf(weight, fmaf(dp.at(row, n), factor, -deltas[row]), sum);

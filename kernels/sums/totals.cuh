@@ -10,10 +10,13 @@ namespace fulmen::sums {
 constexpr int kThreads = kConfig.threads();
 constexpr int kBands = kSide / 64;
 constexpr int kWarpKeys = 64;
+// A wgmma gives each of its four warps one band of its 64 rows.
+constexpr int kBandStride = kConfig.wgmma ? 64 : portable::kBandRows;
 using Scores = Accumulator<kWarpKeys>;
 
 FULMEN_INLINE int warp_query() {
-  return static_cast<int>(threadIdx.x / 32 % 4) * kBands * portable::kBandRows;
+  return static_cast<int>(threadIdx.x / 32 % 4) * (kConfig.wgmma ? 1 : kBands) *
+         portable::kBandRows;
 }
 FULMEN_INLINE int warp_key() { return static_cast<int>(threadIdx.x / 128) * kWarpKeys; }
 
@@ -26,7 +29,7 @@ struct alignas(16) Square {
     for (int i = 0; i < kBands * Scores::kSize; i += 2) {
       const int band = i / Scores::kSize;
       const float* pair = &bands[band].x[i % Scores::kSize];
-      float& first = x[warp_query() + band * portable::kBandRows + row_in_warp(i / 2 % 2)]
+      float& first = x[warp_query() + band * kBandStride + row_in_warp(i / 2 % 2)]
                       [warp_key() + column_in_warp(i % Scores::kSize / 4 * 2)];
       reinterpret_cast<float2&>(first) = {pair[0], pair[1]};
     }

@@ -51,7 +51,8 @@ int blocks_for_each_multiprocessor(Shape shape) {
   return shape == Shape::kTile ? 6 : 24;
 }
 
-Program program_of(const sums::Config& c, const std::string& arch) {
+Program program_of(sums::Config c, const std::string& arch) {
+  c.wgmma = c.shape == Shape::kBiasTile && arch == "sm_90a";
   constexpr std::array kElements{"fp16", "bf16", "fp32"};
   constexpr std::array kShapes{"64x64", "128x128", "table"};
   return {concat(c.backward ? "sum-ds-" : "sum-p-", kElements[static_cast<size_t>(c.element)], "-",
@@ -60,7 +61,8 @@ Program program_of(const sums::Config& c, const std::string& arch) {
                  "constexpr fulmen::sums::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .backward = ", c.backward,
                  ", .shape = fulmen::sums::Shape{", static_cast<int>(c.shape),
-                 "}, .features = ", source_of(c.features), "};\n#include \"sums/scores.cuh\"\n"),
+                 "}, .features = ", source_of(c.features), ", .wgmma = ", c.wgmma,
+                 "};\n#include \"sums/scores.cuh\"\n"),
           arch};
 }
 
