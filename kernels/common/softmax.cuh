@@ -110,6 +110,14 @@ class BasicSoftmax {
     if (moved_) o.scale_rows(shrink_);
   }
 
+  // The same, where a part that is yet to be added has these factors.
+  template <int kColumns>
+  FULMEN_INLINE void rescale(Accumulator<kColumns>& o, float (&factors)[2]) const {
+    if (!moved_) return;
+    o.scale_rows(shrink_);
+    factors[0] *= shrink_[0], factors[1] *= shrink_[1];
+  }
+
   FULMEN_INLINE RowTotal total(int row, float scale) const {
     return {max_score(row, scale), reference_[row],
             row_sum(sum_[row]) * (kEightBit ? 1 / kEightBitBoost : 1.0F)};

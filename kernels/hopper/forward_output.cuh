@@ -1,6 +1,8 @@
-// A forward consumer's product of the weights with V, summed over the blocks of an item.
+// What a forward consumer does with its 64 queries whatever their type: it masks their scores, and
+// writes their results.
 #pragma once
 
+#include "common/hooks.cuh"
 #include "hopper/forward_loader.cuh"
 #include "hopper/mma.cuh"
 
@@ -9,51 +11,53 @@ namespace fulmen::hopper::forward {
 using Scores = Accumulator<kKeyTile>;
 using Sums = Accumulator<kConfig.v_dim>;
 
-template <bool kInEightBits>
-class Output {
- public:
-  Sums sums;
-
-  FULMEN_INLINE void set_weights(const Scores& weights) { weights_ = narrow<kElement>(weights); }
-  // Before any product that is to run beside this one.
-  FULMEN_INLINE void prepare() { pin(sums), pin(weights_); }
-  FULMEN_INLINE void start(const auto& v) { start_update<kElement>(sums, weights_, v); }
-  FULMEN_INLINE void finish(const float& /*v_scale*/) { hopper::finish<0>(sums); }
-
- private:
-  Operand<kKeyTile> weights_;
-};
-
-// FP8 tensor cores keep about 14 bits of a sum, too few for a long row. So they sum only one block,
-// and the CUDA cores add that to the rest.
-template <>
-class Output<true> {
- public:
-  Sums sums;
-
-  // In the order of keys that forward_values.cuh gives V.
-  FULMEN_INLINE void set_weights(Scores& weights) {
-    UNROLLED
-    for (int i = 0; i < weights_.kSize; ++i) {
-      const auto at = [&](int n) { return weights.at(i % 2, i / 2 * 4 + n); };
-      weights_.x[i] = ptx::pack_e4m3(at(0), at(1), at(2), at(3));
-    }
+// `warp_row` is the warp's first query in the item.
+FULMEN_INLINE void hide_outside_band(const ForwardParameters& p, const Item& item, int warp_row,
+                                     int first_key, Scores& s) {
+  UNROLLED
+  for (int row = 0; row < 2; ++row) {
+    const int query = item.first_query + warp_row + row_in_warp(row);
+    const Span keys = visible_keys(kConfig.ranges, p.geometry, item.band, item.queries, query);
+    hide_outside(s, row, {keys.begin - first_key, greater(keys.end, 0) - first_key});
   }
-  FULMEN_INLINE void prepare() { pin(weights_); }
-  FULMEN_INLINE void start(const auto& v) { start_e4m3_product(block_, weights_, v); }
+}
 
-  // Afterwards every lane is done with V and its scale.
-  FULMEN_INLINE void finish(const float& v_scale) {
-    const float factor = v_scale;
-    ptx::sync_warp();
-    hopper::finish<0>(block_);
+FULMEN_INLINE void store(const ForwardParameters& p, Staging<true>& staging, int warp_row,
+                         const Place<kPacked>& place, const Operand<kConfig.v_dim>& out) {
+  wait_for_stores();
+  start_store(p.out_map, place, staging.o, warp_row, out);
+}
+
+FULMEN_INLINE void store(const ForwardParameters& p, Staging<false>& /*none*/, int /*warp_row*/,
+                         const Place<kPacked>& place, const Operand<kConfig.v_dim>& out) {
+  store_rows<uint16_t>(p.out, place, out);
+}
+
+// Afterwards every lane is done with the item.
+FULMEN_INLINE void write_output(const ForwardParameters& p, Shared& shared, const Item& item,
+                                int warp_row, Sums& o, RowTotal (&totals)[2]) {
+  const Place<kPacked> place{item.queries, item.head, item.first_query + warp_row,
+                             item.first_column()};
+  const bool is_empty[2] = {totals[0].is_empty(), totals[1].is_empty()};
+  normalise<kFeatures>(o, totals, p.features, item.head);
+  if constexpr (kFeatures.wide) {
+    o.for_each([&](int row, int /*n*/, float& x) { x = is_empty[row] ? 0.0F : x; });
+    store_rows<float>(p.out, place, o);
+  } else {
+    auto out = narrow<kElement>(o);
     UNROLLED
-    for (int i = 0; i < sums.kSize; ++i) sums.x[i] = fmaf(block_.x[i], factor, sums.x[i]);
+    for (int i = 0; i < out.kSize; ++i) out.x[i] = is_empty[i % 2] ? 0 : out.x[i];
+    store(p, shared, warp_row, place, out);
   }
 
- private:
-  Operand<kKeyTile / 2> weights_;
-  Sums block_;
-};
+  // Lanes 0 and 1 of a quad each report one of its rows.
+  const int row = ptx::lane() % 4;
+  const int query = place.token + row_in_warp(row);
+  if (row < 2 && query < place.extent.length && place.column == 0) {
+    const RowTotal total = row == 0 ? totals[0] : totals[1];
+    total.write(p.statistics, place.extent.batch, place.extent.start + query, place.head);
+  }
+  ptx::sync_warp();
+}
 
 }  // namespace fulmen::hopper::forward

@@ -53,35 +53,37 @@ FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
   ptx::commit_mma();
 }
 
-// The same in e4m3, two to an element of the tiles. A may also be an operand in registers.
-template <int kRowsB, int kDepth>
-FULMEN_INLINE void start_e4m3_steps(const Tile<kRowsB, kDepth>& b, const auto& take_step) {
-  const uint32_t b_units = units_of(b.slabs[0]);
+// The same in e4m3, two to an element of the tiles, for the rows of B from `first_column` on.
+template <int kColumns, int kRowsA, int kRowsB, int kDepth>
+FULMEN_INLINE void start_e4m3_product(Accumulator<kColumns>& result, const Tile<kRowsA, kDepth>& a,
+                                      int first_row, const Tile<kRowsB, kDepth>& b,
+                                      int first_column) {
+  const uint32_t a_units = units_of(a.slabs[0][first_row]);
+  const uint32_t b_units = units_of(b.slabs[0][first_column]);
   ptx::fence_mma();
+  ptx::mma_shared_e4m3<false>(result.x, ptx::descriptor(a_units), ptx::descriptor(b_units));
   UNROLLED
-  for (int step = 0; step < kDepth / 16; ++step)
-    take_step(step, descriptor_at(b_units, kRowsB, step));
+  for (int step = 1; step < kDepth / 16; ++step) {
+    ptx::mma_shared_e4m3<true>(result.x, descriptor_at(a_units, kRowsA, step),
+                               descriptor_at(b_units, kRowsB, step));
+  }
   ptx::commit_mma();
 }
 
-template <int kRowsA, int kRowsB, int kDepth>
-FULMEN_INLINE void start_e4m3_product(Accumulator<kRowsB>& result, const Tile<kRowsA, kDepth>& a,
-                                      int first_row, const Tile<kRowsB, kDepth>& b) {
-  const uint32_t a_units = units_of(a.slabs[0][first_row]);
-  start_e4m3_steps(b, [&](int step, uint64_t right) {
-    const uint64_t left = descriptor_at(a_units, kRowsA, step);
-    step == 0 ? ptx::mma_shared_e4m3<false>(result.x, left, right)
-              : ptx::mma_shared_e4m3<true>(result.x, left, right);
-  });
-}
-
-template <int kRowsB, int kDepth>
-FULMEN_INLINE void start_e4m3_product(Accumulator<kRowsB>& result, const Operand<kDepth>& a,
-                                      const Tile<kRowsB, kDepth>& b) {
-  start_e4m3_steps(b, [&](int step, uint64_t right) {
-    step == 0 ? ptx::mma_registers_e4m3<false>(result.x, a.x, right)
-              : ptx::mma_registers_e4m3<true>(result.x, &a.x[4 * step], right);
-  });
+// One part of result = A B^T in e4m3, where `a` is that part of A's depth. Part 0 starts the sum.
+template <int kPart, int kRowsB, int kDepth, int kPartDepth>
+FULMEN_INLINE void start_e4m3_update(Accumulator<kRowsB>& result, const Operand<kPartDepth>& a,
+                                     const Tile<kRowsB, kDepth>& b) {
+  constexpr int kFirst = kPart * kPartDepth / 16;
+  const uint32_t b_units = units_of(b.slabs[0]);
+  ptx::fence_mma();
+  ptx::mma_registers_e4m3<kPart != 0>(result.x, a.x, descriptor_at(b_units, kRowsB, kFirst));
+  UNROLLED
+  for (int step = 1; step < kPartDepth / 16; ++step) {
+    ptx::mma_registers_e4m3<true>(result.x, &a.x[4 * step],
+                                  descriptor_at(b_units, kRowsB, kFirst + step));
+  }
+  ptx::commit_mma();
 }
 
 // result = A^T B, for one slab of each.

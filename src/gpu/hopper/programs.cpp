@@ -101,6 +101,8 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
   const Features& features = config.features;
   const int unit = features.mapped || config.staged_bias ? 64 : features.has_hooks() ? 32 : 16;
   if (room < 2 * unit * key_bytes) config.kv_stages = 1;
+  // Its steps are too short to hide a load behind one.
+  if (config.eight_bit) config.kv_stages = qk <= 128 ? 4 : 3;
   config.key_tile = lesser(loads_biases(structure) ? 64 : 128,
                            room / (config.kv_stages * key_bytes) / unit * unit);
   const int spare = room - config.kv_stages * config.key_tile * key_bytes;
