@@ -169,8 +169,9 @@ class Consumer {
     for (int blank = 0; blank < kBlankStages; ++blank) {
       QueryStage& stage = queries_.acquire();
       if (blank == warp_row_ / kQueryTile) {
-        const auto store = [&](const TensorMap& map, [[maybe_unused]] const Rows& wide,
-                               auto& staging, auto& sums) {
+        const auto store = [&]([[maybe_unused]] const TensorMap& map,
+                               [[maybe_unused]] const Rows& wide, [[maybe_unused]] auto& staging,
+                               auto& sums) {
           if constexpr (kFeatures.wide) {
             store_rows<float>(wide, place, sums);
           } else {

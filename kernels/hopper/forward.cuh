@@ -144,7 +144,7 @@ class Consumer {
   }
 
   FULMEN_INLINE void add_first_bias(BiasStaging<false>& /*none*/, const Item& item) {
-    hooks(item).add_bias<0>(s_);
+    hooks(item).template add_bias<0>(s_);
   }
 
   // The bias's ring moves in step with K's, and has no position of its own.

@@ -29,14 +29,15 @@ inline void check(cu::Result result, const char* action) {
 // meant to be part of any graph.
 class OutsideCapture {
  public:
-  OutsideCapture() : changed_(driver().cuThreadExchangeStreamCaptureMode(&mode_) == cu::kSuccess) {}
+  OutsideCapture() : changed_(driver_.cuThreadExchangeStreamCaptureMode(&mode_) == cu::kSuccess) {}
   OutsideCapture(const OutsideCapture&) = delete;
   OutsideCapture& operator=(const OutsideCapture&) = delete;
   ~OutsideCapture() {
-    if (changed_) driver().cuThreadExchangeStreamCaptureMode(&mode_);
+    if (changed_) driver_.cuThreadExchangeStreamCaptureMode(&mode_);
   }
 
  private:
+  const cu::DriverFunctions& driver_ = driver();
   cu::Enum mode_ = cu::kCaptureModeRelaxed;
   bool changed_;
 };

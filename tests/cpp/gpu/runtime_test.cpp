@@ -90,9 +90,9 @@ TEST_F(Runtime, AProgramIsLoadedOnceForEachDevice) {
   const gpu::Program program = small_program();
   const int before = driver_.modules_loaded;
   std::vector<void*> functions(8);
-  std::vector<std::jthread> threads;
+  std::vector<std::jthread> threads(functions.size());
   for (size_t i = 0; i < functions.size(); ++i) {
-    threads.emplace_back([&, i] {
+    threads[i] = std::jthread([&, i] {
       const DeviceScope scope(static_cast<int32_t>(i % 2));
       functions[i] = gpu::load_kernel(scope, program, i < 4 ? "first" : "second", 32, 0).function;
     });
