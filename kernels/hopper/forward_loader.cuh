@@ -95,7 +95,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 // Queries that see nothing get one block past the last key, which loads as zeros.
 FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach reach) {
   constexpr int kAlignment = kEightBit ? kKeyTile : kFeatures.has_hooks() ? 32 : 1;
-  const bool is_blind = reach.any.empty();
+  [[maybe_unused]] const bool is_blind = reach.any.empty();
   if constexpr (kMapped) {
     const Span cells = cells_of(reach.any);
     item.cells = cells;
