@@ -61,8 +61,8 @@ class EightBitConsumer {
     add_part();
     weigh(0);
     pin(o_), pin(half(1));
-    start_part<0>(v);
     start_scores(0, k);
+    start_part<0>(v);
     pin(half(1));
     weigh(1);
     start_scores(1, k);

@@ -10,8 +10,10 @@ _LEAST_FLOAT32 = 2.0**-149
 def to_float(name: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if isinstance(value, (np.floating, np.integer)) or (
-        hasattr(value, "__float__") and not hasattr(value, "shape") and type(value) is not bool
+    # torch.compile cannot ask a symbolic number for an attribute.
+    if type(value) is not bool and (
+        isinstance(value, (int, float, np.floating, np.integer))
+        or (hasattr(value, "__float__") and not hasattr(value, "shape"))
     ):
         return float(value)
     raise TypeError(f"{name} must be a number, not a {type(value).__name__}.")

@@ -65,8 +65,10 @@ def test_checkpointing_recomputes_the_same_pattern(device, how):
     def checkpointed(q, k, v):
         return checkpoint(lambda *x: tuple(twice(*x)), q, k, v, use_reentrant=how == "reentrant")
 
+    # On a GPU, a compiled checkpoint draws from a generator of its own.
+    has_own_generator = how == "inductor" or (how == "aot_eager" and device == "cuda")
     outcomes = []
-    for function in [checkpointed] if how == "inductor" else [checkpointed, twice]:
+    for function in [checkpointed] if has_own_generator else [checkpointed, twice]:
         if how in ("aot_eager", "inductor"):
             function = torch.compile(function, fullgraph=True, backend=how)
         q, k, v = (x.clone().requires_grad_() for x in inputs[:3])

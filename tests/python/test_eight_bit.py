@@ -40,7 +40,8 @@ def test_scales_may_be_absent_numbers_or_one_for_each_head(device, out_dtype):
     by_head = torch.tensor([0.75, 3.0], device=device)
     operands = q, Quantized(k, 0.625), Quantized(v, by_head)
 
-    out, lse = fulmen.attention(*operands, out_dtype=out_dtype, return_lse=True)
+    # The row maximum keeps the call off FP8 tensor cores, which the conformance suite checks.
+    out, lse, _ = fulmen.attention(*operands, out_dtype=out_dtype, extras=("lse", "row_max"))
     dq, dk, dv = fulmen.attention_backward(dout, *operands, out, lse=lse, out_dtype=out_dtype)
 
     assert {x.dtype for x in (out, dq, dk, dv)} == {out_dtype}
