@@ -9,12 +9,12 @@ from torch import Tensor
 
 import fulmen
 from fulmen import masks
+from fulmen._torch.tensors import autocast
 from fulmen.masks._bias import shown_by
 
 __all__ = ["scaled_dot_product_attention"]
 
 _NAME = "scaled_dot_product_attention"
-_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_HEAD_DIM = 1024
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     # Without grouped heads, the one leading axis of rank 3 is a batch, whose rows may differ in
     # their masks.
     has_heads = rank > 3 or enable_gqa
-    q, k, v = (_autocast(x) for x in (query, key, value))
+    q, k, v = (autocast(x) for x in (query, key, value))
     q, k, v = (x if has_heads else x.unsqueeze(-3) for x in (q, k, v))
     q, k, v = (x[None] if x.ndim == 2 else x for x in (q, k, v))
     q, k, v = _match_heads(q, k, v, enable_gqa)
@@ -67,7 +67,7 @@ def scaled_dot_product_attention(
     if causal_bias:
         mask = _causal_bias(attn_mask, q, k)
     elif attn_mask is not None:
-        dense = _autocast(attn_mask)
+        dense = autocast(attn_mask)
         _check_mask(dense, query, key, q.dtype, enable_gqa)
         dense = _flatten_mask(dense, batch, has_heads)
 
@@ -158,12 +158,6 @@ def _jagged(
         min_seqlen=query._maybe_min_seqlen,
         max_seqlen=query._maybe_max_seqlen,
     ).transpose(1, 2)
-
-
-def _autocast(x: Tensor) -> Tensor:
-    if x.dtype in _TYPES and not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
