@@ -37,6 +37,12 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
 def pytest_configure(config):
     # Neighbouring tests compile different kernels, so xdist must not give them to one worker.
     if getattr(config.option, "maxschedchunk", 1) is None:

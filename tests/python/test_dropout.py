@@ -10,11 +10,7 @@ from fulmen import Dropout, Sequences, dropout_pattern, masks
 from harness import assert_accurate, differentiate, pattern_in, random_inputs, revealing_inputs, run
 from reference import Terms, band
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def test_the_gradients_follow_the_pattern_that_the_output_shows(device, dtype):

@@ -22,11 +22,7 @@ from harness import (
 from problems import LAYOUTS
 from reference import band, within
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 class CountCalls(TorchDispatchMode):

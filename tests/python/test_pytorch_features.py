@@ -24,11 +24,7 @@ from harness import (
 )
 from reference import Terms
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def every_term(device, tokens, heads):

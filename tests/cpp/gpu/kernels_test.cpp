@@ -25,6 +25,8 @@ using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
+bool compiles_all() { return std::getenv("FULMEN_COMPILE_ALL") != nullptr; }
+
 // ptxas reports a serialised wgmma as mere information, so the words must be looked for.
 std::vector<std::string> complaints(const std::string& log) {
   const testing::Matcher<const std::string&> is_complaint = testing::ContainsRegex(
@@ -79,7 +81,7 @@ void expect_clean_compiles(const std::vector<gpu::Program>& programs) {
 // Every structure. The two types take turns, unless FULMEN_COMPILE_ALL is set.
 TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
   std::vector<gpu::Program> programs = hopper::all_programs();
-  if (std::getenv("FULMEN_COMPILE_ALL") == nullptr) {
+  if (!compiles_all()) {
     std::erase_if(programs, [](const gpu::Program& program) {
       const auto has = [&](const char* word) {
         return program.name.find(word) != std::string::npos;
@@ -92,7 +94,7 @@ TEST(Kernels, EveryHopperProgramCompilesWithoutSpillsOrLostPerformance) {
 }
 
 TEST(Kernels, HopperProgramsWithFeaturesCompileWithoutSpillsOrLostPerformance) {
-  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  const bool all = compiles_all();
   std::vector<gpu::Program> programs = hopper::sample_programs(all);
   std::erase_if(programs, [&](const gpu::Program& program) {
     return !all && allowed_stack_bytes(program.name) > 0 &&
@@ -139,7 +141,7 @@ TEST(Kernels, EveryPortableProgramFitsItsDevicesSharedMemory) {
 // Every tiling on every architecture. The two 16-bit types take turns, unless FULMEN_COMPILE_ALL is
 // set.
 TEST(Kernels, PortableProgramsCompileWithoutSpills) {
-  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  const bool all = compiles_all();
   std::vector<gpu::Program> programs;
   bool turn = false;
   for (const gpu::DeviceProperties& device : portable_devices()) {
@@ -157,7 +159,7 @@ TEST(Kernels, PortableProgramsCompileWithoutSpills) {
 TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
   const auto devices = portable_devices();
   const auto options = portable_options();
-  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  const bool all = compiles_all();
   std::vector<gpu::Program> programs;
   for (size_t turn = 0; turn < (all ? options.size() * devices.size() : 12); ++turn) {
     auto choices =
@@ -176,7 +178,7 @@ TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
 
 // The programs take the architectures by turns, unless FULMEN_COMPILE_ALL is set.
 TEST(Kernels, HelperProgramsCompileWithoutSpills) {
-  const bool all = std::getenv("FULMEN_COMPILE_ALL") != nullptr;
+  const bool all = compiles_all();
   const std::vector<std::string> archs{"sm_90a", "sm_80", "sm_100", "sm_120"};
   std::vector<gpu::Program> programs;
   for (size_t a = 0; a < archs.size(); ++a) {
