@@ -44,6 +44,7 @@ add_library(fulmen_objects OBJECT
   src/problem/features.cpp
   src/problem/layout.cpp
   src/problem/problem.cpp
+  src/problem/serving.cpp
   src/problem/views.cpp)
 target_include_directories(fulmen_objects PUBLIC include src kernels)
 target_compile_definitions(fulmen_objects PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")

@@ -80,11 +80,20 @@ typedef enum fulmen_alibi {
   FULMEN_ALIBI_SQRT = 1    /* -slope * sqrt(|p - j|) */
 } fulmen_alibi;
 
+/* What a sequence's entry of cache_lengths counts. */
+typedef enum fulmen_counting {
+  FULMEN_COUNT_OLD = 0, /* Its slots before the run. The appended tokens follow them. */
+  FULMEN_COUNT_ALL = 1, /* Its slots with the appended tokens, which are the last. */
+  FULMEN_COUNT_LAST_PAGE =
+      2 /* As FULMEN_COUNT_ALL, but only in its last page. Needs page_offsets. */
+} fulmen_counting;
+
 /* B: batch. Sq, Sk: tokens. H: query heads, a multiple of Hk. D, Dv: head dims. N: sequences, which
  * are the batch unless packed.
  *
- * A tensor "over the scores" is [N or 1, H or 1, Sq or 1, Sk or 1]. With packed sequences its last
- * two axes count from the start of each sequence, and need only hold the longest. */
+ * A tensor "over the scores" is [N or 1, H or 1, Sq or 1, Sk or 1]. With packed sequences or a
+ * cache, its last two axes count from the start of each sequence, and need only hold the longest.
+ */
 typedef struct fulmen_problem {
   size_t size;
   int32_t pass;         /* A fulmen_pass. */
@@ -202,6 +211,54 @@ typedef struct fulmen_problem {
   int32_t k_scale_block;
   int32_t v_scale_block;
   int32_t dout_scale_block;
+
+  /* FULMEN_BOOL or FULMEN_BIT [N or 1, H or 1, Sq or 1, W]: a mask over the last W keys of each
+   * sequence, such as a tree of drafted tokens. Column c is key Sk - W + c. Earlier keys are
+   * visible. */
+  fulmen_layout recent_mask;
+
+  /* With cache_lengths, k, k_tail and v are a cache for the forward pass: [pages, page size, Hk,
+   * dim], with any number of pages. q may be packed, and k_offsets is absent. The cache may have 8
+   * bits under a wider q, with one block of scales. Slot s of sequence n is token s % page size of
+   * page page_table[n, s / page size]; without a table, the sequence has only page n. Its keys are
+   * the slots from cache_starts[n] up to its length. Other slots never affect a result.
+   *
+   * hidden_queries is then [N or 1, heads, keys or 1, 2 or 4], and need only hold the longest. */
+  fulmen_layout cache_lengths; /* int32 [N] */
+  fulmen_layout cache_starts;  /* int32 [N], optional: left padding, which the lengths include. */
+  fulmen_layout page_table;    /* int32 [N, columns], or [1, entries] with page_offsets. */
+  fulmen_layout page_offsets;  /* int32 [N + 1]: where each sequence's entries start. */
+  int32_t cache_counting;      /* A fulmen_counting. */
+  /* If non-zero, v is k's first Dv columns, with k's pointer and strides, as in latent attention.
+   * They are then read once. */
+  int32_t v_in_k;
+
+  /* Tokens that the run writes into the cache before it attends, even if there are no queries:
+   * [N, tokens, Hk, dim] of q's type, or [1, tokens, Hk, dim] with new_offsets. An 8-bit cache gets
+   * wider values divided by its scale, rounded and saturated, and 8-bit ones as they are. No two
+   * may go to one slot. cache_lengths is not changed. With v_in_k, new_v is absent. */
+  fulmen_layout new_k;
+  fulmen_layout new_k_tail;
+  fulmen_layout new_v;
+  fulmen_layout new_offsets; /* int32 [N + 1], optional */
+
+  /* Rotary embedding of q and new_k, for a problem with a cache: fp16, bf16 or fp32 [positions, R].
+   * Of the 2 R columns from rotary_column on, which lie in q or in its tail, the pair (a, b)
+   * becomes (a cos - b sin, a sin + b cos), rounded to q's type. Token t of either is at its
+   * sequence's first position plus t. That is rotary_positions[n], or else the slot that follows
+   * the old keys. */
+  fulmen_layout rotary_cos;
+  fulmen_layout rotary_sin;
+  fulmen_layout rotary_positions; /* int32 [N], optional */
+  int32_t rotary_column;
+  int16_t rotary_interleaved; /* If non-zero, pair r is columns 2 r and 2 r + 1, not r and R + r. */
+  int16_t rotary_same_position; /* If non-zero, every query is at the first position. */
+
+  /* Forward only. If non-zero, the bits of a sequence's results depend neither on the other
+   * sequences nor on the cache's capacity, pages or padding. */
+  int32_t batch_invariant;
+  /* CUDA only: how many multiprocessors the attention kernels leave to other work. */
+  int32_t free_multiprocessors;
 } fulmen_problem;
 
 /* Calls task(task_context, worker) once for each worker in [0, workers), on any threads and in any
@@ -214,7 +271,12 @@ typedef void (*fulmen_parallel_for)(void* context, int32_t workers,
 enum {
   FULMEN_BAD_Q_SEQUENCES = 1, /* q_offsets or q_lengths decrease, overlap or leave the tensor, or a
                                  sequence is longer than a tensor over the scores. */
-  FULMEN_BAD_K_SEQUENCES = 2
+  FULMEN_BAD_K_SEQUENCES = 2,
+  FULMEN_BAD_CACHE_LENGTHS = 4, /* A sequence's length, start, page_offsets or new_offsets do not
+                                   fit. Nothing is appended to it. */
+  FULMEN_BAD_PAGES = 8, /* A page that a sequence uses is not in the cache. Nothing goes into it. */
+  FULMEN_BAD_POSITIONS =
+      16 /* A rotary position is not in the tables. That token is not appended. */
 };
 
 /* One pointer for each layout of the problem: null where it is absent, and optionally where it has
@@ -244,9 +306,9 @@ typedef struct fulmen_arguments {
   size_t workspace_bytes;
 
   /* CUDA only. A run queues its kernels on `stream`, a CUstream, and does not wait for them. It
-   * cannot refuse offsets and lengths that only the device can read, as the CPU does: it clamps
-   * them into the tensors, and ORs FULMEN_BAD_* into the optional device word `status`.
-   * If offsets decrease, the outputs' values are undefined. */
+   * cannot refuse offsets, lengths and pages that only the device can read, as the CPU does: it
+   * clamps them into the tensors, and ORs FULMEN_BAD_* into the optional device word `status`. If
+   * offsets decrease, the outputs' values are undefined. */
   void* stream;
   int32_t* status;
 
@@ -283,6 +345,18 @@ typedef struct fulmen_arguments {
   const float* k_scales;
   const float* v_scales;
   const float* dout_scales;
+  const void* recent_mask;
+  const int32_t* cache_lengths;
+  const int32_t* cache_starts;
+  const int32_t* page_table;
+  const int32_t* page_offsets;
+  const void* new_k; /* With it, the run writes through k, k_tail and v. */
+  const void* new_k_tail;
+  const void* new_v;
+  const int32_t* new_offsets;
+  const void* rotary_cos;
+  const void* rotary_sin;
+  const int32_t* rotary_positions;
 } fulmen_arguments;
 
 /* What a plan will do. The strings live as long as the plan. */

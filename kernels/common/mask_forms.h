@@ -63,6 +63,33 @@ struct PackedBits {
   }
 };
 
+// recent_mask of fulmen.h, which is small and so is read as the caller gives it.
+struct RecentMask {
+  const unsigned char* data;
+  int64_t strides[4];
+  int32_t last_query;
+  int32_t keys;
+  bool has_bits;
+
+  FULMEN_INLINE bool shows(const Head& head, int32_t query, int32_t key) const {
+    const int32_t column = key - (head.keys.length - keys);
+    if (!Span{0, keys}.contains(column)) return true;
+    const int64_t at = head.sequence * strides[0] + head.index * strides[1] +
+                       lesser(query, last_query) * strides[2] + column * strides[3];
+    return (has_bits ? data[at >> 3] >> (at & 7) & 1 : data[at]) != 0;
+  }
+
+  FULMEN_INLINE uint32_t word(const Head& head, int32_t query, int32_t first_key) const {
+    const Span covered =
+        intersect({head.keys.length - keys, head.keys.length}, {first_key, first_key + 32});
+    uint32_t seen = ~0U;
+    for (int32_t key = covered.begin; key < covered.end; ++key) {
+      if (!shows(head, query, key)) seen &= ~(1U << (key - first_key));
+    }
+    return seen;
+  }
+};
+
 // `blocks` and `block_bits` of fulmen.h.
 struct BlockMap {
   const int32_t* data;
@@ -103,9 +130,10 @@ struct MaskForms {
   RangePairs hidden_queries;
   PackedBits bits;
   BlockMap blocks;
+  RecentMask recent;
 
   FULMEN_INLINE bool has_forms_by_query() const {
-    return key_ranges.data || bits.data || blocks.data;
+    return key_ranges.data || bits.data || blocks.data || recent.data;
   }
 
   // Which of 32 keys the forms that go by query show to one. `first_key` is a multiple of 32.
@@ -114,6 +142,7 @@ struct MaskForms {
     if (bits.data) seen = bits.word(head, query, first_key);
     if (key_ranges.data) seen &= key_ranges.word(head.queries, head.index, query, first_key);
     if (blocks.data) seen &= blocks.word(head, query, first_key);
+    if (recent.data) seen &= recent.word(head, query, first_key);
     return seen;
   }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "problem/rules.hpp"
+#include "problem/serving.hpp"
 
 namespace fulmen {
 namespace {
@@ -68,9 +69,11 @@ void check_overlap(const Problem& problem, const std::array<const void*, kTensor
       fail(kInvalid, fields[i].name, " is at ", pointers[i],
            ", inside the tile map, which no tensor may overlap.");
     }
-    if (fields[i].access(problem.pass) != Access::kWrite) continue;
+    if (fields[i].access(problem) != Access::kWrite) continue;
     for (size_t j = 0; j < kTensorFields; ++j) {
-      if (j != i && pointers[j] == pointers[i]) {
+      const bool is_alias = problem.v_in_k != 0 && fields[i].layout == &fulmen_problem::k &&
+                            fields[j].layout == &fulmen_problem::v;
+      if (j != i && pointers[j] == pointers[i] && !is_alias) {
         fail(kInvalid, fields[i].name, " and ", fields[j].name, " are both at ", pointers[i],
              ", but an output must not overlap another tensor.");
       }
@@ -141,10 +144,15 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
     pointers[i] = check_pointer(problem, fields[i], fields[i].pointer(a));
   }
   check_overlap(problem, pointers, a);
-  if (problem.device == FULMEN_CPU && problem.is_packed()) {
-    check_sequences("q", problem.query_packing(a), problem.most_queries);
-    check_sequences("k", problem.key_packing(a), problem.most_keys);
+  if (!for_map && problem.v_in_k != 0 && a.v != a.k) {
+    fail(kInvalid, "v_in_k is set, but k is at ", a.k, " and v at ", a.v, ".");
   }
+  if (problem.device != FULMEN_CPU) return;
+  if (problem.is_packed()) check_sequences("q", problem.query_packing(a), problem.most_queries);
+  if (is_present(problem.k_offsets))
+    check_sequences("k", problem.key_packing(a), problem.most_keys);
+  if (is_present(problem.new_offsets)) check_sequences("new", problem.cache(a).added, kMaxExtent);
+  if (problem.has_cache() && !for_map) check_cache_values(problem, a);
 }
 
 }  // namespace

@@ -28,11 +28,8 @@ void limit(int32_t& most, int64_t extent) {
 void check_over_scores(const char* name, const fulmen_layout& layout, Problem& p) {
   if (!is_present(layout)) return;
   expect_per_head(name, layout, p);
-  if (!p.is_packed()) {
-    expect_broadcast(name, layout, 2, p.queries, "queries");
-    expect_broadcast(name, layout, 3, p.keys, "keys");
-    return;
-  }
+  if (!p.is_packed()) expect_broadcast(name, layout, 2, p.queries, "queries");
+  if (!p.is_ragged()) return expect_broadcast(name, layout, 3, p.keys, "keys");
   const int64_t queries = layout.shape[2];
   const int64_t keys = layout.shape[3];
   if (greater(queries, keys) > kMaxExtent) {
@@ -52,11 +49,23 @@ void check_booleans(const char* name, const fulmen_layout& layout, Problem& p) {
   check_over_scores(name, layout, p);
 }
 
-void check_ranges(const char* name, const fulmen_layout& layout, const Problem& p, int32_t tokens,
+void check_recent_mask(Problem& p) {
+  const fulmen_layout& mask = p.recent_mask;
+  if (!is_present(mask)) return;
+  if (mask.shape[3] < 1 || mask.shape[3] > kMaxExtent) {
+    fail(kInvalid, "recent_mask has shape ", List{shape_of(mask)}, ", but must have from 1 to ",
+         kMaxExtent, " keys.");
+  }
+  fulmen_layout rows = mask;  // Its keys set no limit.
+  rows.shape[3] = 1;
+  check_booleans("recent_mask", rows, p);
+}
+
+void check_ranges(const char* name, const fulmen_layout& layout, int32_t batch, int64_t tokens,
                   const char* things) {
   if (!is_present(layout)) return;
   expect_dtype(name, layout, FULMEN_INT32);
-  expect_broadcast(name, layout, 0, p.batch, "batch entries");
+  expect_broadcast(name, layout, 0, batch, "batch entries");
   expect_broadcast(name, layout, 2, tokens, things);
   if (layout.shape[3] != 2 && layout.shape[3] != 4) {
     fail(kInvalid, name, " has shape ", List{shape_of(layout)},
@@ -66,15 +75,16 @@ void check_ranges(const char* name, const fulmen_layout& layout, const Problem& 
 
 void check_block_side(const Problem& p, const char* side, int axis, int32_t size, int32_t tokens,
                       int32_t& most) {
+  const bool may_differ = axis == 2 ? p.is_packed() : p.is_ragged();
   if (size < 1 || size > kMaxExtent) {
     fail(kInvalid, "block_", side, " is ", size, ", but with blocks it must be from 1 to ",
          kMaxExtent, ".");
   }
   const int64_t count = p.blocks.shape[axis];
   const int64_t needed = ceil_div<int64_t>(tokens, size);
-  if (p.is_packed() ? count > kMaxExtent || count < lesser<int64_t>(needed, 1) : count != needed) {
+  if (may_differ ? count > kMaxExtent || count < lesser<int64_t>(needed, 1) : count != needed) {
     fail(kInvalid, "blocks has shape ", List{shape_of(p.blocks)}, ", but ", tokens, " ", side,
-         " in blocks of ", size, " need an extent of ", p.is_packed() ? "1 to " : "", needed,
+         " in blocks of ", size, " need an extent of ", may_differ ? "1 to " : "", needed,
          " on axis ", axis, ".");
   }
   limit(most, count * size);
@@ -101,15 +111,22 @@ void check_blocks(Problem& p) {
 }
 
 void check_masks(Problem& p) {
-  check_ranges("key_ranges", p.key_ranges, p, p.queries, "queries");
+  check_ranges("key_ranges", p.key_ranges, p.batch, p.queries, "queries");
   expect_broadcast("key_ranges", p.key_ranges, 1, p.heads, "heads");
-  check_ranges("hidden_queries", p.hidden_queries, p, p.keys, "keys");
+  if (p.has_cache()) {
+    const int64_t keys = greater<int64_t>(p.hidden_queries.shape[2], 1);
+    check_ranges("hidden_queries", p.hidden_queries, p.sequences, keys, "keys");
+    if (keys > 1) limit(p.most_keys, keys);
+  } else {
+    check_ranges("hidden_queries", p.hidden_queries, p.batch, p.keys, "keys");
+  }
   const int64_t heads = p.hidden_queries.shape[1];
   if (is_present(p.hidden_queries) && (!is_multiple(p.heads, heads) || heads > kMaxExtent)) {
     fail(kInvalid, "hidden_queries has ", heads, " heads, which does not divide q's ", p.heads,
          ".");
   }
   check_booleans("mask", p.mask, p);
+  check_recent_mask(p);
   check_blocks(p);
 }
 

@@ -107,6 +107,18 @@ const std::array<TensorField, kTensorFields>& tensor_fields() {
       {FULMEN_FIELD(k_scales), kBlockAxes, 3, kRead, kRead},
       {FULMEN_FIELD(v_scales), kBlockAxes, 3, kRead, kRead},
       {FULMEN_FIELD(dout_scales), kBlockAxes, 3, kNone, kRead},
+      {FULMEN_FIELD(recent_mask), kScoreAxes, 4, kRead, kRead, kMapped},
+      {FULMEN_FIELD(cache_lengths), "[sequences]", 1, kRead, kNone, kMapped},
+      {FULMEN_FIELD(cache_starts), "[sequences]", 1, kRead, kNone, kMapped},
+      {FULMEN_FIELD(page_table), "[sequences, pages]", 2, kRead, kNone},
+      {FULMEN_FIELD(page_offsets), "[sequences + 1]", 1, kRead, kNone, kMapped},
+      {FULMEN_FIELD(new_k), kTokenAxes, 4, kRead, kNone},
+      {FULMEN_FIELD(new_k_tail), kTokenAxes, 4, kRead, kNone},
+      {FULMEN_FIELD(new_v), kTokenAxes, 4, kRead, kNone},
+      {FULMEN_FIELD(new_offsets), "[sequences + 1]", 1, kRead, kNone, kMapped},
+      {FULMEN_FIELD(rotary_cos), "[positions, pairs]", 2, kRead, kNone},
+      {FULMEN_FIELD(rotary_sin), "[positions, pairs]", 2, kRead, kNone},
+      {FULMEN_FIELD(rotary_positions), "[sequences]", 1, kRead, kNone},
   }};
 #undef FULMEN_FIELD
   return kFields;

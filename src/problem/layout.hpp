@@ -28,10 +28,15 @@ struct TensorField {
   Access backward;
   Kind kind = Kind::kOther;
 
-  Access access(int32_t pass) const { return pass == FULMEN_BACKWARD ? backward : forward; }
+  Access access(const fulmen_problem& p) const {
+    if (p.pass == FULMEN_BACKWARD) return backward;
+    const bool is_cache = layout == &fulmen_problem::k || layout == &fulmen_problem::k_tail ||
+                          (layout == &fulmen_problem::v && p.v_in_k == 0);
+    return is_cache && p.new_k.dtype != FULMEN_ABSENT ? Access::kWrite : forward;
+  }
 };
 
-constexpr size_t kTensorFields = 42;
+constexpr size_t kTensorFields = 54;
 
 // Every layout of fulmen_problem, in its order.
 const std::array<TensorField, kTensorFields>& tensor_fields();

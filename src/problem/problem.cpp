@@ -8,6 +8,7 @@
 #include "problem/error.hpp"
 #include "problem/features.hpp"
 #include "problem/rules.hpp"
+#include "problem/serving.hpp"
 
 namespace fulmen {
 namespace {
@@ -38,7 +39,7 @@ void normalise_layouts(fulmen_problem& p) {
       layout = {};
       continue;
     }
-    const Access access = field.access(p.pass);
+    const Access access = field.access(p);
     if (access == Access::kNone) {
       fail(kInvalid, field.name,
            p.pass == FULMEN_FORWARD ? " belongs to the backward pass, but pass is FULMEN_FORWARD."
@@ -77,13 +78,16 @@ void check_inputs(const fulmen_problem& p) {
   require("k", p.k, "attention");
   require("v", p.v, "attention");
   expect_float_or_eight_bit("q", p.q);
-  expect_dtype("k", p.k, p.q.dtype, ", as q is");
-  expect_dtype("v", p.v, p.q.dtype, ", as q is");
+  const bool has_cache = is_present(p.cache_lengths);
+  if (!has_cache || is_eight_bit(p.q.dtype) || !is_eight_bit(p.k.dtype)) {
+    expect_dtype("k", p.k, p.q.dtype, ", as q is");
+  }
+  expect_dtype("v", p.v, p.k.dtype, has_cache ? ", as k is" : ", as q is");
 
   const auto& q = p.q.shape;
   const auto& k = p.k.shape;
   const auto& v = p.v.shape;
-  if (k[kBatch] != q[kBatch]) {
+  if (k[kBatch] != q[kBatch] && !has_cache) {
     fail(kInvalid, "k has a batch of ", k[kBatch], ", but must have q's ", q[kBatch], ".",
          shapes_as_read(p));
   }
@@ -159,7 +163,11 @@ void check_packing(const fulmen_problem& p) {
   if (is_present(p.k_lengths)) require("k_offsets", p.k_offsets, "k_lengths");
   if (is_present(p.k_offsets)) require("q_offsets", p.q_offsets, "k_offsets");
   if (!is_present(p.q_offsets)) return;
-  require("k_offsets", p.k_offsets, "q_offsets");
+  if (!is_present(p.cache_lengths)) {
+    require("k_offsets", p.k_offsets, "q_offsets without cache_lengths");
+  } else if (is_present(p.k_offsets)) {
+    fail(kInvalid, "k_offsets and cache_lengths are both present, but a cache is not packed.");
+  }
 
   if (p.q.shape[kBatch] != 1) {
     fail(kInvalid, "q has a batch of ", p.q.shape[kBatch],
@@ -231,6 +239,7 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   check_packing(*this);
 
   dtype = q.dtype;
+  kv_dtype = k.dtype;
   result_dtype = is_backward() ? dq.dtype : out.dtype;
   batch = static_cast<int32_t>(q.shape[kBatch]);
   queries = static_cast<int32_t>(q.shape[kToken]);
@@ -241,7 +250,9 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   v_dim = static_cast<int32_t>(v.shape[kDim]);
   sequences = is_packed() ? static_cast<int32_t>(q_offsets.shape[0] - 1) : batch;
   band = band_of(*this);
+  check_cache(*this);
   check_features(*this);
+  check_serving(*this);
   scale = scale_of(*this);
 }
 

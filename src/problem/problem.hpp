@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/cache.h"
 #include "common/dropout.h"
 #include "common/terms.h"
 #include "fulmen/fulmen.h"
@@ -35,11 +36,12 @@ struct Problem : fulmen_problem {
   // Throws a Failure that names the argument, the rule and the values received.
   explicit Problem(const fulmen_problem& description);
 
-  int32_t dtype;         // Of q, k and v.
+  int32_t dtype;         // Of q.
+  int32_t kv_dtype;      // The same, unless k and v are a cache of 8 bits.
   int32_t result_dtype;  // Of out or, in the backward pass, of dq, dk and dv.
   int32_t batch;
   int32_t queries;  // The extent of q's token axis: of all sequences together, if packed.
-  int32_t keys;
+  int32_t keys;     // Likewise or, with a cache, the most slots that one sequence can have.
   int32_t heads;
   int32_t kv_heads;
   int32_t qk_dim;  // With the tails.
@@ -54,11 +56,17 @@ struct Problem : fulmen_problem {
 
   bool is_backward() const { return pass == FULMEN_BACKWARD; }
   bool is_packed() const { return is_present(q_offsets); }
+  bool has_cache() const { return is_present(cache_lengths); }
+  // Whether only the run's arguments tell how long the sequences are.
+  bool is_ragged() const { return is_packed() || has_cache(); }
+  bool appends() const { return is_present(new_k); }
+  bool has_rotary() const { return is_present(rotary_cos); }
   bool has_tails() const { return is_present(q_tail); }
   bool has_dropout() const { return dropout != 0; }
   // Whether the masks need a tile map. One range for each query, shared by all heads, does not.
   bool is_mapped() const {
     return is_present(hidden_queries) || is_present(mask) || is_present(blocks) ||
+           is_present(recent_mask) ||
            (is_present(key_ranges) && (key_ranges.shape[1] != 1 || key_ranges.shape[3] != 2));
   }
   // Whether there is such a range and no map. With a map, it is one of the forms.
@@ -80,6 +88,8 @@ struct Problem : fulmen_problem {
   MaskForms forms(const fulmen_arguments& a) const;
   Dropout dropout_of(const fulmen_arguments& a) const;
   ScoreTerms terms(const fulmen_arguments& a) const;
+  Cache cache(const fulmen_arguments& a) const;
+  Rotary rotary(const fulmen_arguments& a) const;
 
   // Throws unless the pointers fit the layouts and the device, and, where the host can read them,
   // the offsets and lengths are valid.

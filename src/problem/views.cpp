@@ -33,6 +33,7 @@ MaskForms Problem::forms(const fulmen_arguments& a) const {
   if (!is_mapped()) return {};
   const auto& map = blocks.strides;
   const auto& bits = block_bits.strides;
+  const auto& recent = recent_mask.strides;
   return {.key_ranges = ranges_of(key_ranges, a.key_ranges, heads),
           .hidden_queries = ranges_of(hidden_queries, a.hidden_queries, heads),
           .bits = {},
@@ -45,7 +46,12 @@ MaskForms Problem::forms(const fulmen_arguments& a) const {
                      .queries = block_queries,
                      .keys = block_keys,
                      .last_row = last_of(blocks, 2),
-                     .last_column = last_of(blocks, 3)}};
+                     .last_column = last_of(blocks, 3)},
+          .recent = {.data = static_cast<const unsigned char*>(a.recent_mask),
+                     .strides = {recent[0], recent[1], recent[2], recent[3]},
+                     .last_query = last_of(recent_mask, 2),
+                     .keys = static_cast<int32_t>(recent_mask.shape[3]),
+                     .has_bits = recent_mask.dtype == FULMEN_BIT}};
 }
 
 Dropout Problem::dropout_of(const fulmen_arguments& a) const {
@@ -76,6 +82,37 @@ ScoreTerms Problem::terms(const fulmen_arguments& a) const {
           .position_stride = position_offsets.strides[0],
           .sinks = a.sinks,
           .sink_stride = sinks.strides[0]};
+}
+
+Cache Problem::cache(const fulmen_arguments& a) const {
+  if (!has_cache()) return {};
+  return {.lengths = {a.cache_lengths, cache_lengths.strides[0]},
+          .starts = {a.cache_starts, cache_starts.strides[0]},
+          .page_offsets = {a.page_offsets, page_offsets.strides[0]},
+          .table = a.page_table,
+          .row_stride = page_table.strides[0],
+          .column_stride = page_table.strides[1],
+          .columns = static_cast<int32_t>(page_table.shape[1]),
+          .pages = static_cast<int32_t>(k.shape[kBatch]),
+          .page_size = static_cast<int32_t>(k.shape[kToken]),
+          .capacity = keys,
+          .most_keys = most_keys,
+          .counting = static_cast<Cache::Counting>(cache_counting),
+          .added = {a.new_offsets, nullptr, new_offsets.strides[0], 0, sequences,
+                    static_cast<int32_t>(new_k.shape[kToken])}};
+}
+
+Rotary Problem::rotary(const fulmen_arguments& a) const {
+  return {.cos = a.rotary_cos,
+          .sin = a.rotary_sin,
+          .cos_strides = {rotary_cos.strides[0], rotary_cos.strides[1]},
+          .sin_strides = {rotary_sin.strides[0], rotary_sin.strides[1]},
+          .positions = {a.rotary_positions, rotary_positions.strides[0]},
+          .length = static_cast<int32_t>(rotary_cos.shape[0]),
+          .pairs = static_cast<int32_t>(rotary_cos.shape[1]),
+          .first_column = rotary_column,
+          .interleaved = rotary_interleaved != 0,
+          .same_position = rotary_same_position != 0};
 }
 
 }  // namespace fulmen
