@@ -6,8 +6,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(fulmen_objects PUBLIC OpenMP::OpenMP_CXX)
 
 target_sources(fulmen_objects PRIVATE
-  backward.cpp backward_task.cpp booleans.cpp cell_map.cpp dispatch.cpp forward.cpp forward_task.cpp
-  pages.cpp plan.cpp score_sums.cpp threads.cpp tiles.cpp window.cpp work_list.cpp)
+  append.cpp backward.cpp backward_task.cpp booleans.cpp cell_map.cpp dispatch.cpp forward.cpp
+  forward_task.cpp pages.cpp plan.cpp rotation.cpp score_sums.cpp threads.cpp tiles.cpp window.cpp
+  work_list.cpp)
 
 # Contraction would fuse a score's scaling with the subtraction of the maximum, which must see the
 # rounded score.

@@ -20,14 +20,15 @@ int64_t count_slots(const Problem& problem, int32_t queries) {
 // It follows from the masks' shapes and not their strides, so that copies of them can share a map.
 struct Shape {
   explicit Shape(const Problem& p)
-      : batches(extent(p, 0, p.batch)),
+      : batches(p.has_cache() ? p.batch : extent(p, 0, p.batch)),
         heads(extent(p, 1, p.heads)),
         lines(p.sequences == 0 ? 0 : count_slots(p, kCell)),
         words(ceil_div(p.keys, 32 * kCell)) {}
 
   static int64_t extent(const Problem& p, int axis, int32_t whole) {
-    const bool differs = std::max({p.key_ranges.shape[axis], p.hidden_queries.shape[axis],
-                                   p.mask.shape[axis], p.blocks.shape[axis]}) > 1;
+    const bool differs =
+        std::max({p.key_ranges.shape[axis], p.hidden_queries.shape[axis], p.mask.shape[axis],
+                  p.blocks.shape[axis], p.recent_mask.shape[axis]}) > 1;
     return differs ? whole : std::min(whole, 1);
   }
 
@@ -116,6 +117,10 @@ Cell classify(const Booleans& mask, const Head& head, Span queries, Span keys) {
     if (mask.cell(head, query, keys.begin) != first) return Cell::kPartial;
   }
   return first == 0 ? Cell::kEmpty : Cell::kFull;
+}
+
+Cell classify(const RecentMask& recent, const Head& head, Span /*queries*/, Span keys) {
+  return keys.end > head.keys.length - recent.keys ? Cell::kPartial : Cell::kFull;
 }
 
 // Writes up to 32 lines of one head. Each form can only clear bits, and the cheap ones go first.
@@ -223,10 +228,12 @@ void CellMap::build(const fulmen_arguments& arguments, bool for_one_run) const {
     const Span cells =
         cells_of(for_one_run ? segment.band.keys_of_any(near) : Span{0, segment.band.keys});
     const Span lines = cells_of(place.tokens);
-    for (int32_t i = lines.begin; i < lines.end; ++i) builder.start(i, cells, shape.words);
+    const int32_t words = ceil_div(segment.band.keys, 32 * kCell);
+    for (int32_t i = lines.begin; i < lines.end; ++i) builder.start(i, cells, words);
     if (forms.hidden_queries.data != nullptr) builder.hide_queries(lines, cells);
     for (int32_t i = lines.begin; i < lines.end; ++i) {
       if (forms.blocks.data != nullptr) builder.apply(forms.blocks, i, cells);
+      if (forms.recent.data != nullptr) builder.apply(forms.recent, i, cells);
       if (mask.is_present()) builder.apply(mask, i, cells);
     }
   };

@@ -1,6 +1,7 @@
 // The plan of the forward pass.
 #include "cpu/forward.hpp"
 
+#include "cpu/append.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/score_sums.hpp"
@@ -14,19 +15,25 @@ using forward::Tiling;
 Tiling choose_tiling(const Problem& problem) {
   constexpr int64_t kPlenty = 64;
   constexpr int64_t kEnough = 32;
-  constexpr int32_t kKeysPerSplit = 512;
+  constexpr int32_t kInvariantSplits = 16;
   const auto tiles = [&](int32_t rows) {
     return WorkList::most_tiles(problem, Along::kRows, rows_per_tile(problem, rows));
   };
+  const int32_t keys = clamp(problem.most_keys, 1, kWindow);
+  const int32_t most_splits = std::max(problem.most_keys / forward::kKeysPerSplit, 1);
+  if (problem.batch_invariant != 0) {
+    // Each limit here binds only where no sequence could reach it.
+    const int32_t splits = std::min(most_splits, kInvariantSplits);
+    return {rows_per_tile(problem, 128), keys, splits, splits > 1 && tiles(128) <= kEnough};
+  }
   int32_t rows = 256;
   if (tiles(rows) < kPlenty || problem.qk_dim + problem.v_dim > 256) rows = 128;
   if (tiles(rows) < kEnough) rows = 64;
   int64_t splits = 1;
   if (tiles(rows) > 0 && tiles(rows) <= kEnough) {
-    splits = clamp<int64_t>(problem.keys / kKeysPerSplit, 1, 2 * kPlenty / tiles(rows));
+    splits = std::min<int64_t>(most_splits, 2 * kPlenty / tiles(rows));
   }
-  return {rows_per_tile(problem, rows), clamp(problem.keys, 1, kWindow),
-          static_cast<int32_t>(splits)};
+  return {rows_per_tile(problem, rows), keys, static_cast<int32_t>(splits), splits > 1};
 }
 
 class ForwardPlan final : public PassPlan {
@@ -36,11 +43,11 @@ class ForwardPlan final : public PassPlan {
         tiling_(choose_tiling(problem)),
         weights_(problem, kernels, ScoreSums::Kind::kWeights, problem.weights, 1, layout_) {
     const int64_t tiles = WorkList::most_tiles(problem, Along::kRows, tiling_.rows);
-    crew_ = choose_crew(problem, tiles * tiling_.splits);
+    crew_ = choose_crew(problem, tiling_.shares ? tiles * tiling_.splits : tiles);
     scratch_bytes_ = forward::scratch_bytes(problem, kernels, tiling_);
     scratch_ = layout_.reserve({crew_.workers, scratch_bytes_});
     table_ = layout_.reserve({WorkList::table_entries(problem), sizeof(int64_t)});
-    if (tiling_.splits > 1) {
+    if (tiling_.shares) {
       partials_ = layout_.reserve({problem.batch, problem.queries, problem.heads, tiling_.splits,
                                    forward::kPartialOut + problem.v_dim, sizeof(float)});
     }
@@ -57,6 +64,7 @@ class ForwardPlan final : public PassPlan {
   }
 
   void run(const fulmen_arguments& arguments) const override {
+    append(problem(), arguments, kernels_);
     const Extras extras = prepare_extras(arguments);
     const forward::Job job{
         extras, tiling_, workspace_at<float>(arguments, partials_),
@@ -68,14 +76,20 @@ class ForwardPlan final : public PassPlan {
     };
     touch_pages(crew_, arguments, {{problem().out, arguments.out}});
     // Under a causal mask the last tiles are the longest, so they go first.
-    const int64_t tasks = tiles.size() * tiling_.splits;
+    const int64_t tasks = tiles.size() * (tiling_.shares ? tiling_.splits : 1);
     for_each_task(crew_, arguments, tasks, [&](int32_t worker, int64_t task) {
       const Tile tile = tiles.at(tiles.size() - 1 - task % tiles.size());
-      forward::attend(job, tile, static_cast<int32_t>(task / tiles.size()), arena(worker));
+      const auto split = static_cast<int32_t>(task / tiles.size());
+      if (split < forward::count_splits(problem(), tiling_, tile.segment)) {
+        forward::attend(job, tile, split, arena(worker));
+      }
     });
-    if (tiling_.splits > 1) {
+    if (tiling_.shares) {
       for_each_task(crew_, arguments, tiles.size(), [&](int32_t worker, int64_t task) {
-        forward::merge(job, tiles.at(task), arena(worker));
+        const Tile tile = tiles.at(task);
+        if (forward::count_splits(problem(), tiling_, tile.segment) > 1) {
+          forward::merge(job, tile, arena(worker));
+        }
       });
     }
     weights_.run(extras, job.terms, arguments.weights);

@@ -9,14 +9,17 @@ namespace fulmen::cpu::forward {
 struct Tiling {
   int32_t rows;
   int32_t keys;
-  int32_t splits;  // The tasks that share the keys of one tile of rows.
+  int32_t splits;  // The most runs that the keys of one tile of rows are cut into.
+  bool shares;     // Whether each run is a task of its own. It does not change a result.
 };
+
+constexpr int32_t kKeysPerSplit = 512;
 
 // What the tasks of one run share.
 struct Job {
   const Extras& extras;
   Tiling tiling;
-  float* partials;  // If keys are split: a Partial for each row and split.
+  float* partials;  // If tasks share tiles: a Partial for each row and split.
   RowTerms* terms;  // If the weights are wanted: those of each row.
   Inputs inputs{extras.problem, extras.arguments};
   Tensor out{{extras.problem.out, extras.arguments.out}};
@@ -27,8 +30,12 @@ enum Partial { kPartialMax, kPartialSum, kPartialOut };
 
 int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling);
 
+// Into how many runs the keys of a segment's tiles are cut.
+int32_t count_splits(const Problem& problem, Tiling tiling, const Segment& segment);
+
+// To one split if tasks share tiles, and otherwise to all.
 void attend(const Job& job, const Tile& tile, int32_t split, Arena arena);
-// Once every split has been attended to, if there are several.
+// If tasks share a tile of several splits, once they all have ended.
 void merge(const Job& job, const Tile& tile, Arena arena);
 
 }  // namespace fulmen::cpu::forward

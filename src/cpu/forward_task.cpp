@@ -15,7 +15,7 @@ int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
 
 // Whether a few rows can read k and v where they lie.
 bool reads_in_place(const Problem& problem) {
-  return !problem.has_tails() && !is_eight_bit(problem.dtype);
+  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype);
 }
 
 struct Scratch {
@@ -31,7 +31,11 @@ struct Scratch {
                   windows || !reads_in_place(problem) ? problem.qk_dim : 0),
         v(arena.matrix(tiling.keys, problem.v_dim)),
         s(arena.matrix(std::max(panel, Window::kStrip), tiling.keys)),
-        softmax{arena.floats(tiling.rows), arena.floats(tiling.rows), arena.floats(tiling.rows)} {}
+        softmax{arena.floats(tiling.rows), arena.floats(tiling.rows), arena.floats(tiling.rows)},
+        partials(arena.floats(tiling.shares || tiling.splits == 1
+                                  ? 0
+                                  : int64_t{tiling.rows} * tiling.splits *
+                                        (kPartialOut + problem.v_dim))) {}
 
   int32_t panel;
   bool windows;
@@ -44,6 +48,7 @@ struct Scratch {
   Matrix v;
   Matrix s;
   Softmax softmax;
+  float* partials;  // For a task that takes all the splits of its tile.
 };
 
 class Task {
@@ -53,7 +58,13 @@ class Task {
         problem_(job.extras.problem),
         kernels_(job.extras.kernels),
         queries_(problem_, job.extras.arguments, tile),
+        splits_(count_splits(problem_, job.tiling, tile.segment)),
         scratch_(problem_, kernels_, job.tiling, arena) {}
+
+  void attend_all() {
+    for (int32_t split = 0; split < splits_; ++split) attend(split);
+    if (splits_ > 1) merge();
+  }
 
   void attend(int32_t split) {
     const int32_t lanes = round_up(queries_.count(), kernels_.lanes);
@@ -75,14 +86,14 @@ class Task {
     const RowList out(job_.out, queries_, false);
     for (int32_t row = 0; row < queries_.count(); ++row) {
       float max = -kInfinity;
-      for (int32_t split = 0; split < job_.tiling.splits; ++split) {
+      for (int32_t split = 0; split < splits_; ++split) {
         max = std::max(max, partial(row, split)[kPartialMax]);
       }
       const float shift = max == -kInfinity ? 0 : max;
       float sum = 0;
       float* o = scratch_.o.data;
       clear(scratch_.o, {0, 1}, round_up(problem_.v_dim, kernels_.lanes));
-      for (int32_t split = 0; split < job_.tiling.splits; ++split) {
+      for (int32_t split = 0; split < splits_; ++split) {
         const float* part = partial(row, split);
         const float weight = std::exp(part[kPartialMax] - shift);
         sum += weight * part[kPartialSum];
@@ -309,7 +320,7 @@ class Task {
     hull.begin -= hull.begin % alignment;
     const int64_t tiles = ceil_div(hull.size(), job_.tiling.keys);
     const auto start = [&](int32_t i) {
-      return hull.begin + static_cast<int32_t>(tiles * i / job_.tiling.splits) * job_.tiling.keys;
+      return hull.begin + static_cast<int32_t>(tiles * i / splits_) * job_.tiling.keys;
     };
     return intersect({start(split), start(split + 1)}, hull);
   }
@@ -326,13 +337,15 @@ class Task {
   }
 
   float* partial(int32_t row, int32_t split) const {
-    const int64_t number = first_row_number(problem_, queries_.tile()) + row;
-    return job_.partials + (number * job_.tiling.splits + split) * (kPartialOut + problem_.v_dim);
+    const bool shares = job_.tiling.shares;
+    const int64_t number = (shares ? first_row_number(problem_, queries_.tile()) : 0) + row;
+    return (shares ? job_.partials : scratch_.partials) +
+           (number * job_.tiling.splits + split) * (kPartialOut + problem_.v_dim);
   }
 
   // scratch_.o holds the undivided output of these rows.
   void deliver(const RowList& out, Span rows, int32_t split) const {
-    if (job_.tiling.splits == 1) {
+    if (splits_ == 1) {
       write_results(out, rows);
       return;
     }
@@ -369,6 +382,7 @@ class Task {
   const Problem& problem_;
   const Kernels& kernels_;
   QueryTile queries_;
+  int32_t splits_;
   Scratch scratch_;
 };
 
@@ -380,8 +394,16 @@ int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling til
   return arena.bytes();
 }
 
+int32_t count_splits(const Problem& problem, Tiling tiling, const Segment& segment) {
+  // A sequence with more queries has enough tiles of its own.
+  constexpr int32_t kFewQueries = 16;
+  if (problem.batch_invariant != 0 && segment.band.queries > kFewQueries) return 1;
+  return clamp(segment.band.keys / kKeysPerSplit, 1, tiling.splits);
+}
+
 void attend(const Job& job, const Tile& tile, int32_t split, Arena arena) {
-  Task(job, tile, arena).attend(split);
+  Task task(job, tile, arena);
+  job.tiling.shares ? task.attend(split) : task.attend_all();
 }
 
 void merge(const Job& job, const Tile& tile, Arena arena) { Task(job, tile, arena).merge(); }

@@ -231,6 +231,7 @@ void write_tile(const Kernels& kernels, const Shape& shape, const Place& place, 
 int32_t choose_splits(const Problem& problem, const Shape& shape) {
   constexpr int64_t kEnough = 32;
   constexpr double kLeastEach = 8;
+  if (problem.batch_invariant != 0) return 1;
   const double tiles_of_rows =
       (is_summed(shape, kSequences) ? static_cast<double>(problem.sequences) : 1) *
       (is_summed(shape, kHeads) ? problem.heads : 1) *

@@ -23,17 +23,25 @@ float Scales::at(int32_t sequence, int32_t head, int32_t position) const {
 }
 
 Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
-    : q{{p.q, a.q}, {p.q_tail, a.q_tail}, {&p.q_scales, a.q_scales, p.q_scale_block}},
-      k{{p.k, a.k}, {p.k_tail, a.k_tail}, {&p.k_scales, a.k_scales, p.k_scale_block}},
-      v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}},
+    : q{{p.q, a.q}, {p.q_tail, a.q_tail}, {&p.q_scales, a.q_scales, p.q_scale_block}, {}, {p, a}},
+      k{{p.k, a.k}, {p.k_tail, a.k_tail}, {&p.k_scales, a.k_scales, p.k_scale_block}, p.cache(a)},
+      v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}, k.cache},
       dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {}
 
 RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
     : tensor_(tensor), count_(keys.size()) {
   const Segment& segment = tile.segment;
+  const Cache& cache = tensor.cache;
   const auto find = [&](const Columns columns, Starts& starts) {
-    for (int32_t i = 0; i < count_; ++i) {
-      starts[i] = columns.row(segment.batch, segment.first_key + keys.begin + i, tile.kv_head);
+    for (int32_t i = 0; i < count_;) {
+      // The keys up to `end` are neighbours.
+      CacheSlot at{segment.batch, segment.first_key + keys.begin + i, true};
+      int32_t end = count_;
+      if (cache.lengths.data != nullptr) {
+        at = cache.find(segment.cached, segment.cached.slots.begin + keys.begin + i);
+        end = std::min(end, i + cache.page_size - at.token);
+      }
+      for (; i < end; ++i) starts[i] = columns.row(at.page, at.token++, tile.kv_head);
     }
   };
   find(tensor.front, starts_);
@@ -45,7 +53,7 @@ RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
 }
 
 RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind)
-    : tensor_(tensor), count_(queries.count()) {
+    : tensor_(tensor), queries_(&queries), count_(queries.count()) {
   const Segment& segment = queries.tile().segment;
   const auto find = [&](const Columns columns, Starts& starts) {
     for (int32_t i = 0; i < count_; ++i) {
@@ -68,6 +76,16 @@ bool RowList::load_tail(const Kernels& kernels, Matrix to, Span rows) const {
   const int32_t dim = tensor_.front.dim + tail.dim;
   clear(to.from(0, dim), {0, tail.count}, round_up(dim, kernels.lanes) - dim);
   return finite;
+}
+
+void RowList::rotate(const Kernels& kernels, Matrix to, Span rows) const {
+  const Segment& segment = queries_->tile().segment;
+  const Rotation& rotation = tensor_.rotation;
+  for (int32_t i = rows.begin; i < std::min(rows.end, count_); ++i) {
+    if (starts_[i] == nullptr) continue;
+    rotation.apply(kernels, to.row(i - rows.begin), {0, tensor_.front.dim + tensor_.tail.dim},
+                   rotation.position(segment.cached, segment.sequence, queries_->query(i), true));
+  }
 }
 
 void Wishes::add(const RowList& list) {

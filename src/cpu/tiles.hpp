@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cpu/kernels.hpp"
+#include "cpu/rotation.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/work_list.hpp"
 
@@ -55,6 +56,8 @@ struct Tensor {
   Columns front;
   Columns tail{};  // Its dim is 0 if there is none.
   Scales scales{};
+  Cache cache{};        // Of k and v. Its lengths are null if they are not a cache.
+  Rotation rotation{};  // Of q.
 };
 
 struct Inputs {
@@ -87,11 +90,13 @@ class RowList {
   // Without the tail.
   Rows front() const { return part(tensor_.front, starts_, kAll); }
 
-  // As in Kernels, with the tail. The matrix starts at the first of `rows`, which are cut short
-  // where the list ends.
+  // As in Kernels, with the tail and the rotation. The matrix starts at the first of `rows`, which
+  // are cut short where the list ends.
   bool load(const Kernels& kernels, Matrix to, Span rows = kAll) const {
-    const bool finite = kernels.load(part(tensor_.front, starts_, rows), to);
-    return tensor_.tail.dim == 0 ? finite : load_tail(kernels, to, rows) && finite;
+    bool finite = kernels.load(part(tensor_.front, starts_, rows), to);
+    if (tensor_.tail.dim > 0 && !load_tail(kernels, to, rows)) finite = false;
+    if (tensor_.rotation.is_on()) rotate(kernels, to, rows);
+    return finite;
   }
   void store(const Kernels& kernels, Matrix from, Span rows = kAll,
              const float* divisors = nullptr) const {
@@ -105,6 +110,7 @@ class RowList {
   using Starts = std::array<std::byte*, kMaxTile>;
 
   bool load_tail(const Kernels& kernels, Matrix to, Span rows) const;
+  void rotate(const Kernels& kernels, Matrix to, Span rows) const;
   Rows part(const Columns& columns, const Starts& starts, Span rows) const {
     return {starts.data() + rows.begin,
             lesser(rows.end, count_) - rows.begin,
@@ -115,6 +121,7 @@ class RowList {
   }
 
   const Tensor& tensor_;
+  const QueryTile* queries_ = nullptr;
   int32_t count_;
   Starts starts_;
   Starts tail_starts_;

@@ -19,14 +19,21 @@ Span gap_before(const Packing& packing, int32_t sequence) {
 }  // namespace
 
 Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence) {
-  if (!problem.is_packed()) {
-    return {sequence, sequence, 0, 0, problem.band.resolve(problem.queries, problem.keys),
-            sequence};
-  }
-  const Span queries = problem.query_packing(arguments).tokens_of(sequence);
-  const Span keys = problem.key_packing(arguments).tokens_of(sequence);
-  const Band band = problem.band.resolve(queries.size(), keys.size());
-  return {2 * int64_t{sequence} + 1, 0, queries.begin, keys.begin, band, sequence};
+  const bool packed = problem.is_packed();
+  const CachedKeys cached =
+      problem.has_cache() ? problem.cache(arguments).keys_of(sequence) : CachedKeys{};
+  const Extent queries = extent_of(packed, problem.query_packing(arguments), sequence);
+  const Extent keys = problem.has_cache()
+                          ? extent_of(cached, sequence)
+                          : extent_of(packed, problem.key_packing(arguments), sequence);
+  return {.index = packed ? 2 * int64_t{sequence} + 1 : sequence,
+          .batch = queries.batch,
+          .first_query = queries.start,
+          .first_key = keys.start,
+          .band = problem.band.resolve(queries.length, keys.length),
+          .sequence = sequence,
+          .key_batch = keys.batch,
+          .cached = cached};
 }
 
 int64_t WorkList::most_tiles(const Problem& problem, Along axis, int32_t tile_size) {
@@ -52,7 +59,9 @@ WorkList::WorkList(const Problem& problem, const fulmen_arguments& arguments, Al
       segments_(count_segments(problem)),
       table_(table) {
   if (!problem.is_packed()) {
-    tiles_each_ = problem.kv_heads == 0 ? 0 : ceil_div(extent(segment(0)), tile_size_);
+    if (problem.kv_heads > 0 && segments_ > 0) {
+      tiles_each_ = ceil_div(extent(segment(0)), tile_size_);
+    }
     return;
   }
   table[0] = 0;
@@ -81,8 +90,9 @@ Segment WorkList::segment(int64_t index) const {
   const auto sequence = static_cast<int32_t>(index / 2);
   if (index % 2 == 1) return segment_of(problem_, arguments_, sequence);
   const Span queries = gap_before(problem_.query_packing(arguments_), sequence);
-  const Span keys = gap_before(problem_.key_packing(arguments_), sequence);
-  return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}, -1};
+  const Span keys =
+      problem_.has_cache() ? Span{} : gap_before(problem_.key_packing(arguments_), sequence);
+  return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}, -1, 0};
 }
 
 int64_t WorkList::extent(const Segment& segment) const {

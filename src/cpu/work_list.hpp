@@ -15,11 +15,14 @@ struct Segment {
   int32_t first_query;
   int32_t first_key;
   Band band;
-  int32_t sequence;  // The batch entry, unless packed. Negative between sequences.
+  int32_t sequence;   // The batch entry, unless packed. Negative between sequences.
+  int32_t key_batch;  // For the masks. With a cache it is the sequence, even if q is packed.
+  CachedKeys cached{};
 
   bool is_gap() const { return sequence < 0; }
   Head head(int32_t number) const {
-    return {sequence, number, {batch, first_query, band.queries}, {batch, first_key, band.keys}};
+    return {
+        sequence, number, {batch, first_query, band.queries}, {key_batch, first_key, band.keys}};
   }
 };
 

@@ -152,7 +152,8 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
   if (is_present(problem.k_offsets))
     check_sequences("k", problem.key_packing(a), problem.most_keys);
   if (is_present(problem.new_offsets)) check_sequences("new", problem.cache(a).added, kMaxExtent);
-  if (problem.has_cache() && !for_map) check_cache_values(problem, a);
+  if (problem.has_cache()) check_cache_lengths(problem, a);
+  if (problem.has_cache() && !for_map) check_pages_and_positions(problem, a);
 }
 
 }  // namespace

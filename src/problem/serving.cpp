@@ -217,12 +217,18 @@ void check_serving(const Problem& p) {
   check_options(p);
 }
 
-void check_cache_values(const Problem& p, const fulmen_arguments& a) {
+void check_cache_lengths(const Problem& p, const fulmen_arguments& a) {
+  const Cache cache = p.cache(a);
+  for (int32_t n = 0; n < p.sequences; ++n) {
+    if (!cache.keys_of(n).is_valid) fail_lengths(p, cache, n);
+  }
+}
+
+void check_pages_and_positions(const Problem& p, const fulmen_arguments& a) {
   const Cache cache = p.cache(a);
   const Rotary rotary = p.rotary(a);
   for (int32_t n = 0; n < p.sequences; ++n) {
     const CachedKeys keys = cache.keys_of(n);
-    if (!keys.is_valid) fail_lengths(p, cache, n);
     check_pages(cache, keys, n);
     if (!p.has_rotary()) continue;
     check_positions(rotary, keys, n, extent_of(p.is_packed(), p.query_packing(a), n).length, true);

@@ -11,8 +11,8 @@ void check_cache(Problem& p);
 // Appended tokens, rotary embedding and the options. It runs after the features are checked.
 void check_serving(const Problem& p);
 
-// Throws unless every length, page number and position that the run will use is in range. They are
-// on the host.
-void check_cache_values(const Problem& p, const fulmen_arguments& a);
+// These throw unless the values that the run will use are in range. They are on the host.
+void check_cache_lengths(const Problem& p, const fulmen_arguments& a);
+void check_pages_and_positions(const Problem& p, const fulmen_arguments& a);
 
 }  // namespace fulmen
