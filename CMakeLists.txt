@@ -22,6 +22,7 @@ include(cmake/embed.cmake)
 add_library(fulmen_objects OBJECT
   src/api/api.cpp
   src/api/pattern.cpp
+  src/gpu/append.cpp
   src/gpu/cache.cpp
   src/gpu/compiler.cpp
   src/gpu/counters.cpp

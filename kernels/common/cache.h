@@ -2,6 +2,7 @@
 // are the caller's, so they may be anything: no answer leads outside the cache or its table.
 #pragma once
 
+#include "common/element.h"
 #include "common/geometry.h"
 
 namespace fulmen {
@@ -93,6 +94,32 @@ struct Cache {
 FULMEN_INLINE constexpr Extent extent_of(const CachedKeys& keys, int32_t sequence) {
   return {sequence, 0, keys.slots.size()};
 }
+
+// The factors of an 8-bit cache's codes. `data` is null if they are all 1.
+struct HeadScales {
+  const float* data;
+  int64_t sequence_stride;
+  int64_t head_stride;
+
+  FULMEN_INLINE float at(int32_t sequence, int32_t kv_head) const {
+    return data ? data[sequence * sequence_stride + kv_head * head_stride] : 1.0F;
+  }
+};
+
+// What GPU kernels read of a cache. Rows are aligned to 16 bytes, and their batch is the page.
+struct CacheRows {
+  Rows k;
+  Rows k_tail;  // It has no columns if `k` has them all.
+  Rows v;
+  HeadScales k_scales;
+  HeadScales v_scales;
+};
+
+// q, in parts as wide as those of CacheRows.
+struct QueryRows {
+  Rows front;
+  Rows tail;
+};
 
 // The rotary embedding of q and of the appended keys. `cos` is null if there is none.
 struct Rotary {

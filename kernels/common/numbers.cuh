@@ -16,7 +16,16 @@ FULMEN_INLINE uint32_t pack_as(Element element, float low, float high) {
                                       : ptx::pack<Element::kBfloat16>(low, high);
 }
 
-// For any element.
+// For any element, and so the next two.
+FULMEN_INLINE float load_as(Element element, const void* data, int64_t offset) {
+  if (element == Element::kFloat32) return static_cast<const float*>(data)[offset];
+  return unpack_as(element, static_cast<const uint16_t*>(data)[offset]).x;
+}
+
+FULMEN_INLINE float round_as(Element element, float x) {
+  return element == Element::kFloat32 ? x : unpack_as(element, pack_as(element, x, 0.0F)).x;
+}
+
 FULMEN_INLINE void store_as(Element element, void* data, int64_t offset, float x) {
   if (element == Element::kFloat32) {
     static_cast<float*>(data)[offset] = x;

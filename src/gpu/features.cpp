@@ -20,6 +20,8 @@ Element element_of_dtype(int32_t dtype) {
   return dtype == FULMEN_FLOAT16 ? Element::kFloat16 : Element::kBfloat16;
 }
 
+EightBit code_of_dtype(int32_t dtype) { return static_cast<EightBit>(dtype - FULMEN_FLOAT8_E4M3); }
+
 Element element_of(const Problem& problem) { return element_of_dtype(problem.dtype); }
 
 Element result_element_of(const Problem& problem) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/eight_bit.h"
 #include "common/features.h"
 #include "problem/problem.hpp"
 
@@ -11,6 +12,9 @@ namespace fulmen::gpu {
 
 // bf16 for a type of 8 bits.
 Element element_of_dtype(int32_t dtype);
+
+// `dtype` has 8 bits.
+EightBit code_of_dtype(int32_t dtype);
 
 // The type that the kernels compute in. 8-bit inputs are widened to bf16, which has fp32's range.
 Element element_of(const Problem& problem);

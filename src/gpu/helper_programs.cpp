@@ -17,6 +17,10 @@ Program copy_program(const std::string& arch) {
   return {"copy", "#include \"common/copy.cuh\"\n", arch};
 }
 
+Program append_program(const std::string& arch) {
+  return {"append", "#include \"common/append.cuh\"\n", arch};
+}
+
 Program masks_program(const std::string& arch) {
   return {"masks", "#include \"common/build_tile_map.cuh\"\n#include \"common/pack_bits.cuh\"\n",
           arch};

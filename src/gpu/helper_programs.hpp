@@ -17,6 +17,8 @@ std::string arch_of(const DeviceProperties& device);
 Program utility_program(const std::string& arch);
 // Repacks operands.
 Program copy_program(const std::string& arch);
+// Appends to a cache, rotates q, and checks lengths, pages and positions.
+Program append_program(const std::string& arch);
 // Packs boolean tensors and builds the tile map.
 Program masks_program(const std::string& arch);
 // Prepares and finishes the optional results.

@@ -15,18 +15,7 @@ namespace {
 constexpr int kVectorBytes = 16;
 constexpr uint64_t kStrideLimitBytes = uint64_t{1} << 40;  // Of a tensor map.
 
-// TMA's limits hold for both families, so that a tensor is repacked alike on every GPU.
-bool can_use_in_place(const fulmen_layout& layout, Element element, bool packed) {
-  const auto is_usable = [&](Axis axis) {
-    const uint64_t limit = packed && axis == kToken ? hopper::kPackedWrapBytes : kStrideLimitBytes;
-    const int64_t stride = layout.strides[axis];
-    return stride >= 0 && stride % (kVectorBytes / bytes_of(element)) == 0 &&
-           static_cast<uint64_t>(stride) < limit / bytes_of(element);
-  };
-  return !is_eight_bit(layout.dtype) && element_of_dtype(layout.dtype) == element &&
-         layout.unaligned == 0 && layout.strides[kDim] == 1 &&
-         std::ranges::all_of(std::array{kBatch, kToken, kHead}, is_usable);
-}
+}  // namespace
 
 bool is_made_of_vectors(const Rows& rows, int bytes) {
   const int64_t steps = rows.batch_stride | rows.token_stride | rows.head_stride;
@@ -35,7 +24,31 @@ bool is_made_of_vectors(const Rows& rows, int bytes) {
          offsets % lesser(kCopyVector * bytes, kVectorBytes) == 0;
 }
 
-}  // namespace
+// TMA's limits hold for both families, so that a tensor is repacked alike on every GPU.
+bool has_aligned_rows(const fulmen_layout& layout, bool packed) {
+  if (!is_present(layout)) return true;
+  const int64_t bytes = element_bytes(layout.dtype);
+  const auto is_usable = [&](Axis axis) {
+    const uint64_t limit = packed && axis == kToken ? hopper::kPackedWrapBytes : kStrideLimitBytes;
+    const int64_t stride = layout.strides[axis];
+    return stride >= 0 && stride % (kVectorBytes / bytes) == 0 &&
+           static_cast<uint64_t>(stride) < limit / bytes;
+  };
+  return layout.unaligned == 0 && layout.strides[kDim] == 1 &&
+         layout.shape[kDim] % (kVectorBytes / bytes) == 0 &&
+         std::ranges::all_of(std::array{kBatch, kToken, kHead}, is_usable);
+}
+
+bool has_aligned_cache(const Problem& p) {
+  return std::ranges::all_of(std::array{&p.k, &p.k_tail, &p.v}, [](const fulmen_layout* layout) {
+    return has_aligned_rows(*layout, false);
+  });
+}
+
+HeadScales head_scales(const fulmen_layout& layout, const float* data) {
+  if (!is_present(layout) || is_empty(layout)) return {};
+  return {data, layout.strides[0], layout.strides[1]};
+}
 
 CopyKernels CopyKernels::load(const DeviceScope& scope, const DeviceProperties& device) {
   const Program program = copy_program(arch_of(device));
@@ -56,11 +69,14 @@ Operand::Operand(const Parts& parts, Element element, const Problem& problem,
                  WorkspaceLayout& workspace)
     : parts_(parts), element_(element), packed_(problem.is_packed()) {
   const fulmen_layout& front = parts.front;
-  if (!is_present(front) || is_empty(front) || parts.stays) return;
+  if (!is_present(front) || is_empty(front) || parts.repacking == Repacking::kNever) return;
   const int64_t dim =
       round_up<int64_t>(front.shape[kDim] + (has_tail() ? parts.tail->shape[kDim] : 0),
                         kVectorBytes / bytes_of(element_of(problem)));
-  if (dim == front.shape[kDim] && can_use_in_place(front, element, packed_)) return;
+  const bool is_usable = dim == front.shape[kDim] && !is_eight_bit(front.dtype) &&
+                         element_of_dtype(front.dtype) == element &&
+                         has_aligned_rows(front, packed_);
+  if (is_usable && parts.repacking == Repacking::kAsNeeded) return;
   copy_dim_ = static_cast<int32_t>(dim);
   copy_offset_ = workspace.reserve(
       {front.shape[kBatch], front.shape[kToken], front.shape[kHead], dim, bytes_of(element)});
@@ -91,19 +107,22 @@ Rows Operand::kernels(const void* data, void* workspace) const {
           .dim = copy_dim_};
 }
 
+std::array<Rows, 2> Operand::parts_of_copy(void* workspace) const {
+  Rows front = kernels(nullptr, workspace);
+  if (!has_tail()) return {front, Rows{}};
+  Rows tail = front;
+  front.dim = static_cast<int32_t>(layout().shape[kDim]);
+  tail.data = static_cast<char*>(front.data) + ptrdiff_t{front.dim} * bytes_of(element_);
+  tail.dim -= front.dim;
+  return {front, tail};
+}
+
 template <class Copy>
 void Operand::for_each_part(const Data& data, void* workspace, Copy copy) const {
   if (!is_repacked()) return;
-  const Rows front = callers(layout(), data.front);
-  Rows ours = kernels(data.front, workspace);
-  if (has_tail()) {
-    Rows rest = ours;
-    rest.data = static_cast<char*>(ours.data) + ptrdiff_t{front.dim} * bytes_of(element_);
-    rest.dim -= front.dim;
-    ours.dim = front.dim;
-    copy(callers(*parts_.tail, data.tail), rest);
-  }
-  copy(front, ours);
+  const auto [front, tail] = parts_of_copy(workspace);
+  if (has_tail()) copy(callers(*parts_.tail, data.tail), tail);
+  copy(callers(layout(), data.front), front);
 }
 
 CopyParameters Operand::parameters(const Rows& from, const Rows& to) const {
@@ -137,7 +156,7 @@ void Operand::copy_in(const CopyKernels& copier, const Data& data,
     CopyParameters p = parameters(theirs, ours);
     p.is_eight_bit = is_eight_bit(layout().dtype);
     if (p.is_eight_bit) {
-      p.code = static_cast<EightBit>(layout().dtype - FULMEN_FLOAT8_E4M3);
+      p.code = code_of_dtype(layout().dtype);
       p.scales = scales(data);
     } else {
       p.from_element = element_of_dtype(layout().dtype);

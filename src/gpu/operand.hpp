@@ -1,6 +1,7 @@
 // One of q, k, v, out and their gradients, as the GPU kernels see it.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 
@@ -22,19 +23,37 @@ struct CopyKernels {
   Kernel by_elements;
 };
 
+// Whether each kCopyVector elements of that many bytes can be moved at once.
+bool is_made_of_vectors(const Rows& rows, int bytes);
+
+// Whether rows are contiguous, aligned and whole multiples of 16 bytes, in the tensor's own type.
+// An absent one passes.
+bool has_aligned_rows(const fulmen_layout& layout, bool packed);
+
+// Whether all that is present of k, k_tail and v has them.
+bool has_aligned_cache(const Problem& problem);
+
+// The factors of a cache's k or v, which no copy applies: sequences may share a page.
+HeadScales head_scales(const fulmen_layout& layout, const float* data);
+
 // The kernels need one tensor of their own type, with rows that are contiguous and aligned to 16
 // bytes, at strides that are not negative, and with as many columns as make whole 16 bytes of the
 // inputs' type. Anything else is repacked: they see a copy in the workspace.
 class Operand {
  public:
-  // The caller's tensors. The last two may be null, or absent.
+  enum class Repacking {
+    kAsNeeded,
+    kNever,  // The kernels take the front, the tail and 8-bit codes where they lie.
+    kAlways,
+  };
+  // The caller's tensors. The tail and the scales may be null, or absent.
   struct Parts {
     const char* name;
     const fulmen_layout& front;
     const fulmen_layout* tail = nullptr;
     const fulmen_layout* scales = nullptr;
     int32_t scale_block = 0;
-    bool stays = false;  // It is never repacked.
+    Repacking repacking = Repacking::kAsNeeded;
   };
   // Their pointers in one run, and where their sequences lie.
   struct Data {
@@ -51,10 +70,16 @@ class Operand {
   bool has_tail() const { return parts_.tail != nullptr && is_present(*parts_.tail); }
   bool is_packed() const { return packed_; }
   bool is_repacked() const { return copy_offset_.has_value(); }
+  // Whether the kernels see 8-bit codes, and whether they see the tail apart.
+  bool has_codes() const { return is_eight_bit(layout().dtype) && !is_repacked(); }
+  bool is_split() const { return has_tail() && !is_repacked(); }
 
   // `data` is the caller's pointer to the front.
   Rows kernels(const void* data, void* workspace) const;
   static Rows callers(const fulmen_layout& layout, const void* data);
+
+  // The columns of the copy that the caller's front and tail go to. The last part has the padding.
+  std::array<Rows, 2> parts_of_copy(void* workspace) const;
 
   // These do nothing unless it is repacked.
   void copy_in(const CopyKernels& copier, const Data& data, const fulmen_arguments& a) const;

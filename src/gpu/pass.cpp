@@ -1,28 +1,37 @@
 #include "gpu/pass.hpp"
 
+#include "problem/error.hpp"
+
 namespace fulmen::gpu {
+
+using enum Operand::Repacking;
 
 bool is_uneven(const Problem& p) {
   const Band band = p.band.resolve(p.queries, p.keys);
-  return p.is_packed() || p.has_ranges() || p.is_mapped() ||
+  return p.is_ragged() || p.has_ranges() || p.is_mapped() ||
          band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
-Pass::Pass(const Problem& description, bool eight_bit)
+Pass::Pass(const Problem& description, Abilities abilities)
     : Plan(description),
       device_(device_properties(description.device_index)),
+      abilities_(abilities),
       q_(make_operand({"q", problem().q, &problem().q_tail, &problem().q_scales,
-                       problem().q_scale_block, eight_bit})),
-      k_(make_operand({"k", problem().k, &problem().k_tail, &problem().k_scales,
-                       problem().k_scale_block, eight_bit})),
-      v_(make_operand(
-          {"v", problem().v, nullptr, &problem().v_scales, problem().v_scale_block, eight_bit})),
+                       problem().q_scale_block, repacking_of_queries()})),
+      k_(make_operand(parts_of_keys())),
+      v_(make_operand(parts_of_values())),
       out_(make_operand({"out", problem().out}, !problem().is_backward())),
       dout_(make_operand(
           {"dout", problem().dout, nullptr, &problem().dout_scales, problem().dout_scale_block})),
       dq_(make_operand({"dq", problem().dq, &problem().dq_tail}, true)),
       dk_(make_operand({"dk", problem().dk, &problem().dk_tail}, true)),
       dv_(make_operand({"dv", problem().dv}, true)) {
+  if (multiprocessors() < 1) {
+    fail(FULMEN_INVALID_ARGUMENT, "free_multiprocessors is ", problem().free_multiprocessors,
+         ", but CUDA device ", device_.ordinal, " (", device_.name, ") has ",
+         device_.multiprocessors, " multiprocessors, and attention needs at least one.");
+  }
+  if (problem().has_cache()) appender_.emplace(problem(), device_, q_, !tidies());
   if (problem().is_mapped() && has_work()) map_.emplace(problem());
   if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
   if (OptionalResults::are_wanted(problem()))
@@ -34,7 +43,10 @@ void Pass::prepare() const { load_once(DeviceScope(problem().device_index)); }
 void Pass::run(const fulmen_arguments& arguments) const {
   const DeviceScope scope(problem().device_index);
   load_once(scope);
-  if (has_work()) repack_and_attend(arguments, stream_counters(scope, arguments.stream));
+  // It may fail, and then nothing must have been written.
+  uint32_t* counter = has_work() ? stream_counters(scope, arguments.stream) : nullptr;
+  if (appender_) appender_->run(arguments);
+  if (has_work()) repack_and_attend(arguments, counter);
   if (optional_results_) add_optional_results(*optional_results_, arguments);
   // Last, since a repacked output is copied whole.
   if (leaves_tokens_uncovered()) clear_uncovered(arguments);
@@ -63,6 +75,7 @@ void Pass::load_once(const DeviceScope& scope) const {
   if (!repacked_.empty() && (has_work() || optional_results_)) {
     copy_kernels_ = CopyKernels::load(scope, device_);
   }
+  if (appender_) appender_->load(scope);
   if (optional_results_) optional_results_->load(scope);
   if (leaves_tokens_uncovered()) {
     clear_kernel_ = load_kernel(scope, utility_program(arch_of(device_)), "fulmen_clear_uncovered",
@@ -81,11 +94,57 @@ Operand Pass::make_operand(const Operand::Parts& parts, bool is_result) {
   return operand;
 }
 
+Operand::Repacking Pass::repacking_of_queries() const {
+  const Problem& p = problem();
+  if (abilities_.eight_bit) return kNever;
+  if (p.has_rotary()) return kAlways;
+  const bool stays_split = abilities_.split_queries && p.has_cache() && has_aligned_cache(p) &&
+                           !is_eight_bit(p.dtype) && has_aligned_rows(p.q, p.is_packed()) &&
+                           has_aligned_rows(p.q_tail, p.is_packed());
+  return stays_split ? kNever : kAsNeeded;
+}
+
+// A cache is repacked whole or not at all, so that k and v have one type.
+Operand::Parts Pass::parts_of_keys() const {
+  const Problem& p = problem();
+  if (p.has_cache()) {
+    const bool stays = has_aligned_cache(p) || !has_work();
+    return {"k", p.k, &p.k_tail, nullptr, 0, stays ? kNever : kAlways};
+  }
+  const auto repacking = abilities_.eight_bit ? kNever : kAsNeeded;
+  return {"k", p.k, &p.k_tail, &p.k_scales, p.k_scale_block, repacking};
+}
+
+Operand::Parts Pass::parts_of_values() const {
+  const Problem& p = problem();
+  const Operand::Parts keys = parts_of_keys();
+  if (p.has_cache()) return {"v", p.v, nullptr, nullptr, 0, keys.repacking};
+  return {"v", p.v, nullptr, &p.v_scales, p.v_scale_block, keys.repacking};
+}
+
+CacheRows Pass::cache_rows(const fulmen_arguments& a) const {
+  const Problem& p = problem();
+  return {.k = k_.kernels(a.k, a.workspace),
+          .k_tail = k_.is_split() ? Operand::callers(p.k_tail, a.k_tail) : Rows{},
+          .v = v_.kernels(a.v, a.workspace),
+          .k_scales = p.has_cache() ? head_scales(p.k_scales, a.k_scales) : HeadScales{},
+          .v_scales = p.has_cache() ? head_scales(p.v_scales, a.v_scales) : HeadScales{}};
+}
+
+QueryRows Pass::query_rows(const fulmen_arguments& a) const {
+  const Rows front = q_.kernels(a.q, a.workspace);
+  if (!k_.is_split()) return {front, {}};
+  if (q_.is_split()) return {front, Operand::callers(problem().q_tail, a.q_tail)};
+  const auto parts = q_.parts_of_copy(a.workspace);
+  return {parts[0], parts[1]};
+}
+
 void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const {
   const Problem& p = problem();
   if (map_ && builds_map()) map_->build(mask_kernels_, a, map_memory(a));
   dropout_mask_.pack(mask_kernels_, a.dropout_mask, a.workspace, a.stream);
-  q_.copy_in(copy_kernels_, {a.q, a.q_tail, a.q_scales, p.query_packing(a)}, a);
+  if (!p.has_rotary())
+    q_.copy_in(copy_kernels_, {a.q, a.q_tail, a.q_scales, p.query_packing(a)}, a);
   k_.copy_in(copy_kernels_, {a.k, a.k_tail, a.k_scales, p.key_packing(a)}, a);
   v_.copy_in(copy_kernels_, {a.v, nullptr, a.v_scales, p.key_packing(a)}, a);
   if (p.is_backward()) copy_in_outputs(a);
@@ -149,12 +208,12 @@ void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
   of_queries.packing = p.query_packing(arguments);
   of_queries.longest = p.most_queries;
   of_queries.status_bit = FULMEN_BAD_Q_SEQUENCES;
-  of_keys.packing = p.key_packing(arguments);
+  if (!p.has_cache()) of_keys.packing = p.key_packing(arguments);
   of_keys.longest = p.most_keys;
   of_keys.status_bit = FULMEN_BAD_K_SEQUENCES;
   name_outputs(arguments, of_queries, of_keys);
   // A warp for each token, as far as the grid goes.
-  const int64_t tokens = int64_t{p.batch} * greater(p.queries, p.keys);
+  const int64_t tokens = int64_t{p.batch} * greater(p.queries, of_keys.packing.tokens);
   launch(clear_kernel_, utility_blocks(device_, lesser(tokens, kMaxExtent) * 32), arguments.stream,
          &parameters);
 }

@@ -9,6 +9,7 @@
 
 #include "common/features.h"
 #include "common/schedule.h"
+#include "gpu/append.hpp"
 #include "gpu/device.hpp"
 #include "gpu/features.hpp"
 #include "gpu/helper_programs.hpp"
@@ -22,6 +23,13 @@ namespace fulmen::gpu {
 // Whether the tiles of a head can differ in how much work they are.
 bool is_uneven(const Problem& problem);
 
+// What a family's kernels can do beyond the usual. All read an aligned cache where it lies.
+struct Abilities {
+  bool eight_bit = false;      // They read q, k and v as the caller gives them.
+  bool split_queries = false;  // They read q through query_rows().
+  bool tidies = false;  // They clear the tokens of no sequence, and report in the status word.
+};
+
 class Pass : public Plan {
  public:
   size_t workspace_bytes() const final { return workspace_.bytes(); }
@@ -31,8 +39,9 @@ class Pass : public Plan {
   void build_tile_map(const fulmen_arguments& arguments) const final;
 
  protected:
-  // With `eight_bit`, the family reads q, k and v as the caller gives them.
-  explicit Pass(const Problem& description, bool eight_bit = false);
+  using Abilities = gpu::Abilities;
+
+  explicit Pass(const Problem& description, Abilities abilities = {});
 
   // Called once, and only if there is work.
   virtual void load_kernels(const DeviceScope& scope) const = 0;
@@ -41,7 +50,10 @@ class Pass : public Plan {
 
   bool has_work() const { return has_scores(problem()); }
   const DeviceProperties& device() const { return device_; }
-  int32_t multiprocessors() const { return device_.multiprocessors; }
+  // Those that the attention kernels may use: at least one.
+  int32_t multiprocessors() const {
+    return device_.multiprocessors - problem().free_multiprocessors;
+  }
 
   const Operand& q() const { return q_; }
   const Operand& k() const { return k_; }
@@ -51,6 +63,10 @@ class Pass : public Plan {
   const Operand& dq() const { return dq_; }
   const Operand& dk() const { return dk_; }
   const Operand& dv() const { return dv_; }
+
+  // With or without a cache. Without, k is one part and no scales are left to apply.
+  CacheRows cache_rows(const fulmen_arguments& arguments) const;
+  QueryRows query_rows(const fulmen_arguments& arguments) const;
 
   size_t reserve(std::initializer_list<int64_t> factors) { return workspace_.reserve(factors); }
   const std::string& repacked() const { return repacked_; }
@@ -72,6 +88,9 @@ class Pass : public Plan {
 
  private:
   Operand make_operand(const Operand::Parts& parts, bool is_result = false);
+  Operand::Repacking repacking_of_queries() const;
+  Operand::Parts parts_of_keys() const;
+  Operand::Parts parts_of_values() const;
   void repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const;
   void copy_in_outputs(const fulmen_arguments& a) const;
   void add_optional_results(const OptionalResults& results, const fulmen_arguments& a) const;
@@ -79,11 +98,15 @@ class Pass : public Plan {
                     TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
-  bool leaves_tokens_uncovered() const { return problem().is_packed() || !has_work(); }
+  bool tidies() const { return abilities_.tidies && has_work(); }
+  bool leaves_tokens_uncovered() const {
+    return (problem().is_packed() || !has_work()) && !tidies();
+  }
   bool builds_map() const { return map_ && problem().has_tile_map == 0; }
   void* map_memory(const fulmen_arguments& arguments) const;
 
   const DeviceProperties& device_;
+  Abilities abilities_;
   WorkspaceLayout workspace_;
   std::string repacked_;
   Operand q_;
@@ -94,6 +117,7 @@ class Pass : public Plan {
   Operand dq_;
   Operand dk_;
   Operand dv_;
+  std::optional<Appender> appender_;
   PackedTensor dropout_mask_{problem().dropout_mask, false, workspace_};
   std::optional<MaskMap> map_;
   size_t map_offset_ = 0;

@@ -20,7 +20,7 @@ BlockScales scales_of(const fulmen_layout& layout, const float* data, int32_t bl
 class Forward final : public Pass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description, takes_eight_bits(description)),
+      : Pass(description, {.eight_bit = takes_eight_bits(description)}),
         config_(forward_config(problem())),
         program_(program_of(config_)),
         slices_(ceil_div(problem().v_dim, config_.v_dim)) {

@@ -13,7 +13,7 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
     return static_cast<uint64_t>(operand.layout().shape[axis]);
   };
   // Two 8-bit elements pass for one of the map's.
-  const int width = is_eight_bit(operand.layout().dtype) && !operand.is_repacked() ? 1 : 2;
+  const int width = operand.has_codes() ? 1 : 2;
   const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * width); };
   const uint64_t token_bytes = bytes(rows.token_stride);
   gpu::TensorMapShape shape{
@@ -70,7 +70,8 @@ bool takes_eight_bits(const Problem& p) {
     return scales.strides[2] == 0 || block % tile == 0;
   };
   const std::array others{&p.row_max, &p.row_sum, &p.weights, &p.q_tail};
-  return p.dtype == FULMEN_FLOAT8_E4M3 && !p.is_backward() && !gpu::features_of(p).has_hooks() &&
+  return p.dtype == FULMEN_FLOAT8_E4M3 && !p.is_backward() && !p.has_cache() &&
+         !gpu::features_of(p).has_hooks() &&
          std::ranges::none_of(others, [](const fulmen_layout* x) { return is_present(*x); }) &&
          suits_tma(p.q) && suits_tma(p.k) && suits_tma(p.v) &&
          is_even(p.q_scales, p.q_scale_block, kWarpRows) &&

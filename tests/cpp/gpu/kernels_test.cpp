@@ -183,7 +183,8 @@ TEST(Kernels, HelperProgramsCompileWithoutSpills) {
   std::vector<gpu::Program> programs;
   for (size_t a = 0; a < archs.size(); ++a) {
     std::vector<gpu::Program> some = gpu::sample_sum_programs(archs[a]);
-    for (const auto program : {gpu::copy_program, gpu::masks_program, gpu::rows_program}) {
+    for (const auto program :
+         {gpu::append_program, gpu::copy_program, gpu::masks_program, gpu::rows_program}) {
       some.push_back(program(archs[a]));
     }
     for (size_t n = 0; n < some.size(); ++n) {

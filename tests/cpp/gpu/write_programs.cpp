@@ -16,8 +16,8 @@ int main() {
     programs.push_back(sized.program);
   }
   for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
-  for (const auto program :
-       {fulmen::gpu::copy_program, fulmen::gpu::masks_program, fulmen::gpu::rows_program}) {
+  for (const auto program : {fulmen::gpu::append_program, fulmen::gpu::copy_program,
+                             fulmen::gpu::masks_program, fulmen::gpu::rows_program}) {
     programs.push_back(program("sm_80"));
   }
   for (const fulmen::gpu::Program& program : programs) {
