@@ -54,6 +54,7 @@ find_package(Threads REQUIRED)
 target_link_libraries(fulmen_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 fulmen_embed(fulmen_objects "${PROJECT_SOURCE_DIR}/kernels")
 add_subdirectory(src/cpu)
+add_subdirectory(src/gpu/decode)
 add_subdirectory(src/gpu/hopper)
 add_subdirectory(src/gpu/portable)
 

@@ -1,0 +1,1 @@
+target_sources(fulmen_objects PRIVATE decoder.cpp)
