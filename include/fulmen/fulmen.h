@@ -381,6 +381,12 @@ FULMEN_API const char* fulmen_last_error(void);
  * whether a problem is supported. */
 FULMEN_API fulmen_status fulmen_plan_create(const fulmen_problem* problem, fulmen_plan** plan);
 
+/* The same for a CUDA problem and a GPU that need not be present, given by its compute capability,
+ * as 90 for 9.0. The plan cannot run. Preparing it only fills the kernel cache, or fails if that
+ * cannot be written. This needs NVRTC, but no driver. */
+FULMEN_API fulmen_status fulmen_plan_create_for(const fulmen_problem* problem, int32_t capability,
+                                                fulmen_plan** plan);
+
 /* Accepts null. Work that the plan has queued on a stream need not have finished. */
 FULMEN_API void fulmen_plan_destroy(fulmen_plan* plan);
 
@@ -427,6 +433,9 @@ FULMEN_API fulmen_status fulmen_dropout_pattern(const fulmen_pattern* pattern, u
 /* Describes what the library finds on this machine, as "name: value" lines for people to read. It
  * initialises the CUDA driver if there is one. Valid until this thread calls it again. */
 FULMEN_API fulmen_status fulmen_system_report(const char** report);
+
+/* Where compiled kernels are kept, or "" if nowhere. Valid until this thread calls it again. */
+FULMEN_API fulmen_status fulmen_kernel_cache_folder(const char** folder);
 
 /* Adds a folder in which to look for NVRTC, ahead of the system's. Call it before the first use of
  * a GPU. */

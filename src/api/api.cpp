@@ -9,6 +9,7 @@
 #include "api/sized.hpp"
 #include "cpu/plan.hpp"
 #include "fulmen/fulmen.h"
+#include "gpu/cache.hpp"
 #include "gpu/device.hpp"
 #include "gpu/nvrtc.hpp"
 #include "plan/plan.hpp"
@@ -56,6 +57,20 @@ fulmen_status guarded(const Body& body) noexcept {
 }
 
 const Plan& backend_of(const fulmen_plan* plan) { return *dereference("plan", plan).backend; }
+
+fulmen_plan* new_plan(const Problem& problem) {
+  auto created = std::make_unique<fulmen_plan>();
+  created->backend = make_plan(problem);
+  return created.release();
+}
+
+const Plan& runnable_backend_of(const fulmen_plan* plan) {
+  const Plan& backend = backend_of(plan);
+  if (gpu::is_absent(backend.problem().device_index)) {
+    fail(FULMEN_INVALID_ARGUMENT, "the plan is from fulmen_plan_create_for, so it cannot run.");
+  }
+  return backend;
+}
 
 size_t with_room_to_align(size_t bytes) {
   return bytes == 0 ? 0 : bytes + WorkspaceLayout::kAlignment - 1;
@@ -106,9 +121,20 @@ const char* fulmen_last_error() { return fulmen::last_error; }
 fulmen_status fulmen_plan_create(const fulmen_problem* problem, fulmen_plan** plan) {
   return guarded([&] {
     fulmen_plan*& result = dereference("plan", plan);
-    auto created = std::make_unique<fulmen_plan>();
-    created->backend = fulmen::make_plan(fulmen::Problem(fulmen::read_sized("problem", problem)));
-    result = created.release();
+    result = fulmen::new_plan(fulmen::Problem(fulmen::read_sized("problem", problem)));
+  });
+}
+
+fulmen_status fulmen_plan_create_for(const fulmen_problem* problem, int32_t capability,
+                                     fulmen_plan** plan) {
+  return guarded([&] {
+    fulmen_plan*& result = dereference("plan", plan);
+    fulmen::Problem checked(fulmen::read_sized("problem", problem));
+    if (checked.device != FULMEN_CUDA) {
+      fulmen::fail(FULMEN_INVALID_ARGUMENT, "a plan for a GPU needs the device FULMEN_CUDA.");
+    }
+    checked.device_index = fulmen::gpu::absent_device(capability);
+    result = fulmen::new_plan(checked);
   });
 }
 
@@ -141,7 +167,7 @@ fulmen_status fulmen_plan_prepare(const fulmen_plan* plan) {
 
 fulmen_status fulmen_plan_run(const fulmen_plan* plan, const fulmen_arguments* arguments) {
   return guarded([&] {
-    const fulmen::Plan& backend = fulmen::backend_of(plan);
+    const fulmen::Plan& backend = fulmen::runnable_backend_of(plan);
     fulmen_arguments ours = fulmen::read_sized("arguments", arguments);
     fulmen::align_workspace(backend, ours);
     fulmen::check_room_for_map(backend, ours);
@@ -157,7 +183,7 @@ fulmen_status fulmen_plan_tile_map_bytes(const fulmen_plan* plan, size_t* bytes)
 fulmen_status fulmen_plan_build_tile_map(const fulmen_plan* plan,
                                          const fulmen_arguments* arguments) {
   return guarded([&] {
-    const fulmen::Plan& backend = fulmen::backend_of(plan);
+    const fulmen::Plan& backend = fulmen::runnable_backend_of(plan);
     const fulmen_arguments ours = fulmen::read_sized("arguments", arguments);
     if (backend.problem().has_tile_map == 0) {
       fulmen::fail(FULMEN_INVALID_ARGUMENT, "the plan's problem has has_tile_map = 0.");
@@ -178,6 +204,15 @@ fulmen_status fulmen_system_report(const char** report) {
     const char*& result = dereference("report", report);
     storage = fulmen::concat("version: ", fulmen_version(), "\n", fulmen::cpu::report(),
                              fulmen::gpu::report());
+    result = storage.c_str();
+  });
+}
+
+fulmen_status fulmen_kernel_cache_folder(const char** folder) {
+  return guarded([&] {
+    thread_local std::string storage;
+    const char*& result = dereference("folder", folder);
+    storage = fulmen::gpu::DiskCache::from_environment().folder();
     result = storage.c_str();
   });
 }

@@ -106,4 +106,12 @@ std::vector<char> cached_cubin(const Program& program) {
   return cubin;
 }
 
+void store_cubin(const Program& program) {
+  const DiskCache cache = DiskCache::from_environment();
+  const std::string key = cache_key(program);
+  if (cache.load(key) || cache.store(key, compile(program).cubin)) return;
+  fail(FULMEN_UNAVAILABLE, program.name,
+       " cannot be written to the kernel cache: ", cache.describe(), ".");
+}
+
 }  // namespace fulmen::gpu

@@ -24,4 +24,7 @@ Compiled compile(const Program& program);
 // The cubin from the disk cache, or else compiled and stored there.
 std::vector<char> cached_cubin(const Program& program);
 
+// The same, for the sake of later processes. It fails if the cache cannot be written.
+void store_cubin(const Program& program);
+
 }  // namespace fulmen::gpu

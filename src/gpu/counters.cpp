@@ -171,6 +171,8 @@ uint32_t* stream_counters(const DeviceScope& scope, void* stream) {
   return pool_of(scope).slot_of(owner, graph);
 }
 
-void reserve_counters(const DeviceScope& scope) { pool_of(scope).reserve(); }
+void reserve_counters(const DeviceScope& scope) {
+  if (!is_absent(scope.ordinal())) pool_of(scope).reserve();
+}
 
 }  // namespace fulmen::gpu

@@ -62,6 +62,39 @@ Device& device_at(int32_t ordinal) {
   return all[ordinal];
 }
 
+std::vector<DeviceProperties> describe_absent_devices() {
+  struct Model {
+    int32_t capability;
+    int32_t multiprocessors;  // Of a typical one. No kernel's source depends on it.
+    int32_t shared_kib;
+  };
+  constexpr std::array<Model, 9> kModels{{{80, 108, 163},
+                                          {86, 84, 99},
+                                          {87, 16, 163},
+                                          {89, 142, 99},
+                                          {90, 132, 227},
+                                          {100, 148, 227},
+                                          {103, 148, 227},
+                                          {120, 170, 99},
+                                          {121, 48, 99}}};
+  std::vector<DeviceProperties> all;
+  all.reserve(kModels.size());
+  for (const Model& model : kModels) {
+    all.push_back({.ordinal = ~static_cast<int32_t>(all.size()),
+                   .name = concat("any sm_", model.capability),
+                   .major = model.capability / 10,
+                   .minor = model.capability % 10,
+                   .multiprocessors = model.multiprocessors,
+                   .shared_bytes = model.shared_kib * 1024});
+  }
+  return all;
+}
+
+const std::vector<DeviceProperties>& absent_devices() {
+  static const auto* const all = new std::vector<DeviceProperties>(describe_absent_devices());
+  return *all;
+}
+
 // Threads that race here are given the same context, and it is never released.
 cu::Handle primary_context(Device& device) {
   cu::Handle context = device.context.load(std::memory_order_acquire);
@@ -98,9 +131,22 @@ std::string report_or_reason(const char* name, std::string (*part)()) {
 
 }  // namespace
 
-const DeviceProperties& device_properties(int32_t ordinal) { return device_at(ordinal).properties; }
+const DeviceProperties& device_properties(int32_t ordinal) {
+  return is_absent(ordinal) ? absent_devices().at(~ordinal) : device_at(ordinal).properties;
+}
+
+int32_t absent_device(int32_t capability) {
+  std::string known;
+  for (const DeviceProperties& device : absent_devices()) {
+    if (10 * device.major + device.minor == capability) return device.ordinal;
+    known += concat(known.empty() ? "" : ", ", device.major, device.minor);
+  }
+  fail(FULMEN_UNSUPPORTED, "the compute capability is ", capability, ", but must be one of ", known,
+       ".");
+}
 
 DeviceScope::DeviceScope(int32_t ordinal) : ordinal_(ordinal) {
+  if (is_absent(ordinal)) return;
   const cu::Handle wanted = primary_context(device_at(ordinal));
   cu::Handle current = nullptr;
   check(driver().cuCtxGetCurrent(&current), "find the current context");

@@ -22,6 +22,11 @@ struct DeviceProperties {
 // Loads the driver at first use. Creates no context. The result lives as long as the process.
 const DeviceProperties& device_properties(int32_t ordinal);
 
+// An ordinal that stands for any GPU of this compute capability, as 90. It needs no driver, and
+// loading a kernel for it only fills the disk cache.
+int32_t absent_device(int32_t capability);
+inline bool is_absent(int32_t ordinal) { return ordinal < 0; }
+
 // Makes the device's primary context current on this thread, and puts back what was there before.
 // The functions below need one.
 class DeviceScope {

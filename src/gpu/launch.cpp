@@ -19,6 +19,10 @@ class LoadedProgram {
   cu::Handle function(int32_t ordinal, const Program& program, const char* entry,
                       uint32_t shared_bytes) {
     const std::lock_guard lock(mutex_);
+    if (is_absent(ordinal)) {
+      store_cubin(program);
+      return nullptr;
+    }
     Function& function = functions_[{ordinal, entry}];
     if (function.handle != nullptr && shared_bytes <= function.shared_bytes) return function.handle;
 
