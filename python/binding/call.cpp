@@ -8,7 +8,6 @@
 #include <string>
 #include <utility>
 
-#include "plan_cache.hpp"
 #include "status.hpp"
 
 namespace fulmen::python {
@@ -56,6 +55,16 @@ fulmen_layout compact(const Shape& shape) {
   return layout;
 }
 
+bool are_front_columns(const Tensor& part, const Tensor& whole) {
+  if (part.data == nullptr || part.data != whole.data) return false;
+  for (int axis = 0; axis < 4; ++axis) {
+    if (part.layout.shape[axis] > 1 && part.layout.strides[axis] != whole.layout.strides[axis]) {
+      return false;
+    }
+  }
+  return part.layout.shape[3] <= whole.layout.shape[3];
+}
+
 template <class Function>
 void call_unlocked(const Function& function) {
   fulmen_status result = FULMEN_OK;
@@ -75,6 +84,11 @@ Call::Call(const nb::dict& fields, fulmen_pass pass, int32_t threads)
     if (!value.is_none()) add(field_named(name), value);
   }
   if (!first_.is_valid()) throw nb::type_error("attention: the problem has no tensor.");
+  if (arguments_.cache_lengths != nullptr && are_front_columns(v_, k_)) {
+    static const Field* v_in_k = nullptr;
+    if (v_in_k == nullptr) v_in_k = &field_named("v_in_k");
+    description_.add(*v_in_k, 1);
+  }
 }
 
 void Call::add(const Field& field, nb::handle value) {
@@ -82,6 +96,9 @@ void Call::add(const Field& field, nb::handle value) {
     case Kind::kTensor:
     case Kind::kVectorised:
       add_tensor(field, value);
+      break;
+    case Kind::kInt16:
+      description_.add(field, integer<int16_t>(field, value));
       break;
     case Kind::kInt32:
     case Kind::kFormat:
@@ -118,6 +135,8 @@ void Call::add_tensor(const Field& field, nb::handle value) {
   }
   description_.add(field, tensor.layout);
   store(arguments_, field, tensor.data);
+  if (field.in_problem == offsetof(fulmen_problem, k)) k_ = tensor;
+  if (field.in_problem == offsetof(fulmen_problem, v)) v_ = tensor;
 }
 
 void Call::add_status(nb::handle value) {
@@ -180,12 +199,11 @@ void Call::run(nb::handle allocate) {
 nb::object Call::build_tile_map(const Shape& q, const Shape& k, const Shape& v,
                                 nb::handle allocate) {
   // A map serves every problem of these shapes, so the simplest one will do.
-  const auto field = [](const char* name) -> const Field& { return field_named(nb::str(name)); };
-  description_.add(field("q"), compact(q));
-  description_.add(field("k"), compact(k));
-  description_.add(field("v"), compact(v));
-  description_.add(field("out"), compact({q[0], q[1], q[2], v[3]}));
-  description_.add(field("has_tile_map"), 1);
+  description_.add(field_named("q"), compact(q));
+  description_.add(field_named("k"), compact(k));
+  description_.add(field_named("v"), compact(v));
+  description_.add(field_named("out"), compact({q[0], q[1], q[2], v[3]}));
+  description_.add(field_named("has_tile_map"), 1);
   const SharedPlan plan = plan_for(description_);
   use_current_stream();
 
@@ -199,8 +217,22 @@ nb::object Call::build_tile_map(const Shape& q, const Shape& k, const Shape& v,
   return map;
 }
 
-nb::dict Call::describe() const {
-  const SharedPlan plan = plan_for(description_);
+SharedPlan Call::plan_for_gpu(int32_t capability) const {
+  fulmen_problem problem = description_.problem();
+  problem.device = FULMEN_CUDA;
+  problem.threads = 0;
+  fulmen_plan* plan = nullptr;
+  check(fulmen_plan_create_for(&problem, capability, &plan));
+  return {plan, fulmen_plan_destroy};
+}
+
+void Call::precompile(int32_t capability) const {
+  const SharedPlan plan = plan_for_gpu(capability);
+  call_unlocked([&] { return fulmen_plan_prepare(plan.get()); });
+}
+
+nb::dict Call::describe(int32_t capability) const {
+  const SharedPlan plan = capability == 0 ? plan_for(description_) : plan_for_gpu(capability);
   fulmen_plan_info info{};
   info.size = sizeof info;
   check(fulmen_plan_describe(plan.get(), &info));

@@ -5,6 +5,7 @@
 
 #include "description.hpp"
 #include "fulmen/fulmen.h"
+#include "plan_cache.hpp"
 #include "tensor.hpp"
 
 namespace fulmen::python {
@@ -17,7 +18,8 @@ class Call {
   Call(const nb::dict& fields, fulmen_pass pass, int32_t threads);
 
   void run(nb::handle allocate);
-  nb::dict describe() const;
+  nb::dict describe(int32_t capability) const;
+  void precompile(int32_t capability) const;
   // For a call that has only masks and sequences.
   nb::object build_tile_map(const Shape& q, const Shape& k, const Shape& v, nb::handle allocate);
 
@@ -28,9 +30,12 @@ class Call {
   void add_tile_map(const Field& field, nb::handle value);
   Tensor view(nb::handle object, const char* name);
   void use_current_stream();
+  SharedPlan plan_for_gpu(int32_t capability) const;
 
   nb::handle first_;  // The tensor that decides the device.
   const char* first_name_ = "";
+  Tensor k_{};
+  Tensor v_{};
   Description description_;
   fulmen_arguments arguments_{};
   Exports exports_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <initializer_list>
 
 namespace fulmen::python {
 namespace {
@@ -39,8 +40,21 @@ void read_as_bits(fulmen_layout& layout, const fulmen_problem& problem) {
   for (int64_t& stride : layout.strides) stride *= 8;
   layout.strides[3] = 1;
   layout.shape[3] *= 8;
-  if (problem.q_offsets.dtype == FULMEN_ABSENT) {
+  if (problem.q_offsets.dtype == FULMEN_ABSENT && problem.cache_lengths.dtype == FULMEN_ABSENT) {
     layout.shape[3] = std::min(layout.shape[3], problem.k.shape[1]);
+  }
+}
+
+// Tensors that are packed by `offsets` may come without it, as making a view takes Python long.
+void add_batch_axis(const fulmen_layout& offsets, std::initializer_list<fulmen_layout*> layouts,
+                    int rank_without) {
+  if (offsets.dtype == FULMEN_ABSENT) return;
+  for (fulmen_layout* layout : layouts) {
+    if (layout->rank != rank_without) continue;
+    ++layout->rank;
+    std::shift_right(layout->shape, layout->shape + layout->rank, 1);
+    std::shift_right(layout->strides, layout->strides + layout->rank, 1);
+    layout->shape[0] = 1;
   }
 }
 
@@ -112,6 +126,9 @@ fulmen_problem Description::problem() const {
         store(p, field, layout);
         break;
       }
+      case Kind::kInt16:
+        store(p, field, static_cast<int16_t>(next()));
+        break;
       case Kind::kInt32:
         store(p, field, static_cast<int32_t>(next()));
         break;
@@ -129,7 +146,7 @@ fulmen_problem Description::problem() const {
         store(p, field, std::array{next(), next(), next(), next()});
         break;
       case Kind::kFormat:
-        format = next();
+        format = std::max(format, next());
         break;
       case Kind::kDoutFormat:
         dout_format = next();
@@ -142,11 +159,16 @@ fulmen_problem Description::problem() const {
         break;
     }
   }
-  for (fulmen_layout* layout : {&p.q, &p.k, &p.v, &p.q_tail, &p.k_tail}) {
+  for (fulmen_layout* layout :
+       {&p.q, &p.k, &p.v, &p.q_tail, &p.k_tail, &p.new_k, &p.new_k_tail, &p.new_v}) {
     read_as_codes(*layout, format);
   }
   read_as_codes(p.dout, dout_format);
   read_as_bits(p.dropout_mask, p);
+  add_batch_axis(p.q_offsets, {&p.q, &p.q_tail, &p.out}, 3);
+  add_batch_axis(p.q_offsets, {&p.lse}, 2);
+  add_batch_axis(p.k_offsets, {&p.k, &p.k_tail, &p.v}, 3);
+  add_batch_axis(p.new_offsets, {&p.new_k, &p.new_k_tail, &p.new_v}, 3);
   return p;
 }
 

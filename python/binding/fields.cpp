@@ -60,6 +60,18 @@ constexpr std::array kFields{
     TENSOR(k_scales, kTensor),
     TENSOR(v_scales, kTensor),
     TENSOR(dout_scales, kTensor),
+    TENSOR(recent_mask, kTensor),
+    TENSOR(cache_lengths, kTensor),
+    TENSOR(cache_starts, kTensor),
+    TENSOR(page_table, kTensor),
+    TENSOR(page_offsets, kTensor),
+    TENSOR(new_k, kTensor),
+    TENSOR(new_k_tail, kTensor),
+    TENSOR(new_v, kTensor),
+    TENSOR(new_offsets, kTensor),
+    TENSOR(rotary_cos, kTensor),
+    TENSOR(rotary_sin, kTensor),
+    TENSOR(rotary_positions, kTensor),
     NUMBER(scale, kScale),
     NUMBER(deterministic, kInt64),
     NUMBER(block_queries, kInt32),
@@ -75,10 +87,18 @@ constexpr std::array kFields{
     NUMBER(k_scale_block, kInt32),
     NUMBER(v_scale_block, kInt32),
     NUMBER(dout_scale_block, kInt32),
+    NUMBER(cache_counting, kInt32),
+    NUMBER(v_in_k, kInt32),
+    NUMBER(rotary_column, kInt32),
+    NUMBER(rotary_interleaved, kInt16),
+    NUMBER(rotary_same_position, kInt16),
+    NUMBER(batch_invariant, kInt32),
+    NUMBER(free_multiprocessors, kInt32),
     Field{"band", kBand, offsetof(fulmen_problem, left), 0},
     Field{"origin_anchor", kInt64, offsetof(fulmen_problem, origin.anchor), 0},
     Field{"origin_distance", kInt64, offsetof(fulmen_problem, origin.distance), 0},
     Field{"format", kFormat, 0, 0},
+    Field{"cache_format", kFormat, 0, 0},
     Field{"dout_format", kDoutFormat, 0, 0},
     ARGUMENT(seed, kSeed),
     ARGUMENT(seed_offset, kSeed),
@@ -110,6 +130,8 @@ nb::dict indices_by_name() {
 const Field& field_at(size_t index) { return kFields[index]; }
 
 size_t index_of(const Field& field) { return &field - kFields.data(); }
+
+const Field& field_named(const char* name) { return field_named(nb::str(name)); }
 
 const Field& field_named(nb::handle name) {
   // No guard of the compiler's: a thread that waited for one would keep the GIL from its holder.

@@ -11,13 +11,14 @@ namespace fulmen::python {
 enum class Kind : uint8_t {
   kTensor,
   kVectorised,  // A tensor whose layout says whether it is aligned.
+  kInt16,
   kInt32,
   kInt64,
   kFloat,
   kDouble,
   kScale,   // Sets has_scale too.
   kBand,    // The anchors and distances of left and right.
-  kFormat,  // The fulmen_dtype of the codes in q, k, v and the tails.
+  kFormat,  // The fulmen_dtype of the codes in q, k, v, the tails and the new tokens.
   kDoutFormat,
   kSeed,  // This and the next two are arguments only.
   kStatus,
@@ -31,12 +32,13 @@ struct Field {
   uint16_t in_arguments;
 };
 
-constexpr size_t kMostFields = 80;
+constexpr size_t kMostFields = 96;
 
 const Field& field_at(size_t index);
 size_t index_of(const Field& field);
 
 // Raises TypeError if there is none. Call it with the GIL held.
 const Field& field_named(nanobind::handle name);
+const Field& field_named(const char* name);
 
 }  // namespace fulmen::python

@@ -18,8 +18,12 @@ void run(const nb::dict& fields, bool backward, int32_t threads, nb::handle allo
   Call(fields, pass_of(backward), threads).run(allocate);
 }
 
-nb::dict describe(const nb::dict& fields, bool backward, int32_t threads) {
-  return Call(fields, pass_of(backward), threads).describe();
+nb::dict describe(const nb::dict& fields, bool backward, int32_t threads, int32_t capability) {
+  return Call(fields, pass_of(backward), threads).describe(capability);
+}
+
+void precompile(const nb::dict& fields, bool backward, int32_t capability) {
+  Call(fields, pass_of(backward), 0).precompile(capability);
 }
 
 nb::object build_tile_map(const nb::dict& fields, const Shape& q, const Shape& k, const Shape& v,
@@ -55,11 +59,19 @@ nb::object system_report() {
   return nb::steal(text);
 }
 
+nb::bytes kernel_cache_folder() {
+  const char* folder = nullptr;
+  check(fulmen_kernel_cache_folder(&folder));
+  return nb::bytes(folder);
+}
+
 void add_nvrtc_folder(const nb::bytes& folder) { check(fulmen_add_nvrtc_folder(folder.c_str())); }
 
 void define(nb::module_& module) {
   module.def("run", run);
-  module.def("describe", describe);
+  module.def("describe", describe, nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0);
+  module.def("precompile", precompile);
+  module.def("kernel_cache_folder", kernel_cache_folder);
   module.def("build_tile_map", build_tile_map);
   module.def("dropout_pattern", dropout_pattern, nb::arg().noconvert(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg());

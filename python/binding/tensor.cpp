@@ -59,7 +59,10 @@ std::string type_name(nb::dlpack::dtype dtype) {
 }
 
 int32_t element_type(nb::dlpack::dtype dtype, const char* name) {
-  const auto is = [&](TypeCode code, int bits) {
+  // As DLPack 1.1 numbers them.
+  constexpr uint8_t kFloat8E4m3fn = 10;
+  constexpr uint8_t kFloat8E5m2 = 12;
+  const auto is = [&](auto code, int bits) {
     return dtype.code == static_cast<uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
   };
   if (is(TypeCode::Bfloat, 16)) return FULMEN_BFLOAT16;
@@ -69,6 +72,8 @@ int32_t element_type(nb::dlpack::dtype dtype, const char* name) {
   if (is(TypeCode::Int, 64)) return FULMEN_INT64;
   if (is(TypeCode::Bool, 8)) return FULMEN_BOOL;
   if (is(TypeCode::UInt, 8)) return kBytes;
+  if (is(kFloat8E4m3fn, 8)) return FULMEN_FLOAT8_E4M3;
+  if (is(kFloat8E5m2, 8)) return FULMEN_FLOAT8_E5M2;
   nb::raise_type_error("attention: %s is %s, which no kernel takes.", name,
                        type_name(dtype).c_str());
 }

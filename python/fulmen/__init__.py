@@ -3,30 +3,38 @@
 from fulmen import _core, _nvrtc, compat, integrations, masks
 from fulmen._attention import attention
 from fulmen._backward import attention_backward
+from fulmen._cache import Cache, Rotary
 from fulmen._dropout import Dropout, dropout_pattern
 from fulmen._explain import Explanation, PassExplanation, explain
 from fulmen._merge import merge
 from fulmen._operands import Quantized
+from fulmen._plan import Plan, plan
 from fulmen._sequences import Sequences
+from fulmen._status import check_status
 from fulmen._terms import Alibi, Bias, RelativeBias
 
 __all__ = [
     "Alibi",
     "Bias",
+    "Cache",
     "Dropout",
     "Explanation",
     "PassExplanation",
+    "Plan",
     "Quantized",
     "RelativeBias",
+    "Rotary",
     "Sequences",
     "attention",
     "attention_backward",
+    "check_status",
     "compat",
     "dropout_pattern",
     "explain",
     "integrations",
     "masks",
     "merge",
+    "plan",
 ]
 __version__: str = _core.version()
 

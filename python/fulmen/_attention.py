@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, o
 import numpy as np
 
 from fulmen import _results
+from fulmen._cache import Cache, Rotary
 from fulmen._dropout import Dropout
 from fulmen._framework import framework_of
 from fulmen._operands import WRAPPERS
 from fulmen._request import translate
 from fulmen._sequences import Sequences
+from fulmen._serving import Serving
 from fulmen._terms import Alibi, Bias, RelativeBias
 from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array
 from fulmen.masks import Mask
@@ -37,6 +39,12 @@ class _Options(TypedDict, total=False):
     sinks: Array | None
     dropout: float | Dropout | None
     deterministic: bool
+    cache: Cache | None
+    new_k: Any
+    new_v: Any
+    rotary: Rotary | None
+    batch_invariant: bool
+    free_multiprocessors: int
     out_dtype: Any
 
 
@@ -77,6 +85,12 @@ def attention(
     sinks: Array | None = None,
     dropout: float | Dropout | None = 0.0,
     deterministic: bool = False,
+    cache: Cache | None = None,
+    new_k: Any = None,
+    new_v: Any = None,
+    rotary: Rotary | None = None,
+    batch_invariant: bool = False,
+    free_multiprocessors: int = 0,
     out_dtype: Any = None,
     return_lse: bool = False,
     extras: str | Sequence[str] = (),
@@ -102,6 +116,15 @@ def attention(
         sinks: (heads,). One more score in each row, which has no value.
         dropout: The probability of dropping a weight, or a `Dropout`.
         deterministic: Make the gradients on a GPU repeat bit for bit, as all other results do.
+        cache: Makes k and v a KV cache, (pages, page_size, kv_heads, dim), which may have 8 bits
+            under a wider q. There are no gradients. If v is a view of k's first columns, as in
+            latent attention, they are read once.
+        new_k, new_v: (batch, tokens, kv_heads, dim), or packed: written into the cache first.
+            Where v is part of k, there is no `new_v`.
+        rotary: Rotates q and `new_k`.
+        batch_invariant: Make the bits of a sequence's results independent of the other sequences,
+            and of the cache's capacity, pages and padding. Gradients are not affected.
+        free_multiprocessors: How many of a GPU's to leave to other work.
         out_dtype: q's type or float32. With 8-bit inputs, any of the three.
         return_lse: Also return the log of each row's sum of exponentials. It is differentiable.
         extras: The names of more results. "lse", "row_max" and "row_sum" are float32
@@ -113,9 +136,12 @@ def attention(
         The output, contiguous, as (batch, queries, heads, v_dim), of the same kind and type as q.
         With `return_lse` or `extras`, a tuple of it, then the LSE, then the extras in their order.
     """
+    serving = None
+    if not cache is new_k is new_v is rotary is None or batch_invariant or free_multiprocessors:  # type: ignore[comparison-overlap]
+        serving = Serving(cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors)
     # A small call takes longer on the host than on a GPU, so the commonest has a way of its own.
     if (
-        sequences is bias is softcap is alibi is sinks is out_dtype is None  # type: ignore[comparison-overlap]
+        serving is sequences is bias is softcap is alibi is sinks is out_dtype is None  # type: ignore[comparison-overlap]
         and type(dropout) is float
         and not (dropout or deterministic)
         and extras == ()
@@ -130,7 +156,7 @@ def attention(
 
     framework, fields, batched = translate(
         "forward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
-        deterministic,
+        deterministic, serving,
     )  # fmt: skip
     if batched and out_dtype is None and extras == () and "format" not in fields:
         if return_lse:

@@ -5,7 +5,10 @@ fulmen_arguments. None is the same as absent. The first tensor decides the devic
 
 - `band` is the left bound's anchor and distance, then the right bound's.
 - `origin_anchor` and `origin_distance` are the two halves of `origin`.
-- 8-bit tensors are uint8. `format` is the fulmen_dtype of q, k and v, and `dout_format` of dout.
+- 8-bit tensors may be uint8. `format` is then the fulmen_dtype of q, k and v, `cache_format` of a
+  cache under a wider q, and `dout_format` of dout.
+- Packed q, k, v, out, lse and new tokens may lack their batch axis.
+- `v_in_k` is never given. It is set where a cache's v is the first columns of its k.
 - A `dropout_mask` of uint8 holds eight keys in each byte.
 - `seed` and `seed_offset` are signed.
 - `scale` sets has_scale, and `tile_map`, a row of int32, sets has_tile_map.
@@ -19,8 +22,16 @@ from typing import Any
 def run(
     fields: dict[str, Any], backward: bool, threads: int, allocate: Callable[[Any, int], Any], /
 ) -> None: ...
-def describe(fields: dict[str, Any], backward: bool, threads: int, /) -> dict[str, Any]:
-    """Return the fields of the pass's fulmen_plan_info, and its workspace_bytes."""
+def describe(
+    fields: dict[str, Any], backward: bool, threads: int, capability: int = 0, /
+) -> dict[str, Any]:
+    """Return the fields of the pass's fulmen_plan_info, and its workspace_bytes.
+
+    With a compute capability, the tensors stand for ones on such a GPU.
+    """
+
+def precompile(fields: dict[str, Any], backward: bool, capability: int, /) -> None:
+    """Fill the kernel cache for the same problem on a GPU. The tensors are not read."""
 
 def build_tile_map(
     masks: dict[str, Any],
@@ -47,4 +58,5 @@ def dropout_pattern(
 
 def version() -> str: ...
 def system_report() -> str: ...
+def kernel_cache_folder() -> bytes: ...
 def add_nvrtc_folder(folder: bytes, /) -> None: ...

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fulmen import _results
+from fulmen import _cache_values, _results
 from fulmen._attention import AlibiLike, BiasLike, MaskLike
+from fulmen._cache import Cache, Rotary
 from fulmen._dropout import Dropout
+from fulmen._framework import Framework
 from fulmen._request import translate
 from fulmen._sequences import Sequences
+from fulmen._serving import Serving
 from fulmen._tile_counts import count_tiles
-from fulmen._types import MASKS, SEQUENCES, Array, Fields
+from fulmen._types import CACHE, MASKS, SEQUENCES, Array, Fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,7 @@ class PassExplanation:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Explanation:
-    """What a call will do. `backward` is None for NumPy arrays, which have no autograd."""
+    """What a call will do. `backward` is None where there is none, as with NumPy or a cache."""
 
     backend: str
     forward: PassExplanation
@@ -70,6 +73,12 @@ def explain(
     sinks: Array | None = None,
     dropout: float | Dropout | None = 0.0,
     deterministic: bool = False,
+    cache: Cache | None = None,
+    new_k: Any = None,
+    new_v: Any = None,
+    rotary: Rotary | None = None,
+    batch_invariant: bool = False,
+    free_multiprocessors: int = 0,
     out_dtype: Any = None,
     return_lse: bool = False,
     extras: str | Sequence[str] = (),
@@ -79,30 +88,37 @@ def explain(
     It compiles and runs no attention kernel and draws no seed, but reads offsets and masks back
     from the device.
     """
+    serving = Serving(cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors)
     framework, fields, _ = translate(
         "explain", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
-        deterministic,
+        deterministic, serving,
     )  # fmt: skip
     names = _results.names_of("attention", extras, _results.EXTRAS)
     names = ("lse", *names) if return_lse else names
     wanted = _results.wanted_for(framework, fields, sequences, out_dtype, names)
     forward, backward = framework.describe(fields, wanted)
 
-    host = {
-        name: framework.to_host(fields[name]) for name in (*SEQUENCES, *MASKS) if name in fields
-    }
-    if sequences is not None and forward["backend"] == "cpu":
-        # A run on the CPU refuses bad values in tensors too. As arrays, they are checked here.
-        q_offsets, k_offsets = host["q_offsets"], host["k_offsets"]
-        copy = Sequences(
-            q_offsets, k_offsets, q_lengths=host.get("q_lengths"), k_lengths=host.get("k_lengths")
-        )
-        copy._resolve(framework, fields["q"], fields["k"])
+    integers = (*SEQUENCES, *MASKS, *CACHE, "rotary_positions")
+    host = {name: framework.to_host(fields[name]) for name in integers if name in fields}
+    if forward["backend"] == "cpu":
+        _check_values(framework, fields, host)
     return Explanation(
         backend=forward["backend"],
         forward=_explain_pass(forward, fields | host),
         backward=None if backward is None else _explain_pass(backward, fields | host),
     )
+
+
+def _check_values(framework: Framework, fields: Fields, host: Fields) -> None:
+    """A run on the CPU refuses bad values in tensors too. As arrays, they are checked here."""
+    if "q_offsets" in host:
+        copy = Sequences(**{name: host[name] for name in SEQUENCES if name in host})
+        if "k_offsets" in host:
+            copy._resolve(framework, fields["q"], fields["k"])
+        else:
+            copy._queries_of(fields["q"])
+    if "cache_lengths" in host:
+        _cache_values.check_on_host(fields, host)
 
 
 def _explain_pass(facts: dict[str, Any], fields: Fields) -> PassExplanation:

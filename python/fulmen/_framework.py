@@ -54,6 +54,18 @@ class Framework(Protocol):
 
     def attention(self, fields: Fields, wanted: Wanted) -> Results: ...
 
+    def attention_with_buffers(self, fields: Fields, wanted: Wanted) -> tuple[Array, Array]:
+        """Return out and lse, without gradients. Those that `fields` has are written in place."""
+
+    def signature_of(self, layer: Fields) -> Hashable:
+        """Return all that the translation of options takes from a layer's fields.
+
+        It is None unless `attend_into` may have them as they are.
+        """
+
+    def attend_into(self, fields: Fields, with_lse: bool, out_dtype: Any) -> tuple[Array, Array]:
+        """As `attention_with_buffers`, leaving every check to the C ABI."""
+
     def attention_backward(self, fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:
         """Return the gradients of the parts and of `terms`, by their fields' names.
 

@@ -71,3 +71,25 @@ class Integers:
 
     def beside(self, framework: Framework, like: Array) -> Array:
         return framework.place(self._values, like, self._copies)
+
+
+def hold(name: str, values: Any, axes: tuple[int, ...] = (1,)) -> Array:
+    """Return a tensor as it is, to be read at every call, and anything else as `Integers`."""
+    held: Array = values
+    if is_tensor(values):
+        check_integer_tensor(name, values)
+    else:
+        held = Integers(name, values)
+    if len(held.shape) not in axes:
+        count = "one axis" if axes == (1,) else "one axis or two"
+        raise ValueError(f"{name} must have {count}, but is {list(held.shape)}.")
+    return held
+
+
+def beside(held: Array | None, framework: Framework, like: Array) -> Array | None:
+    """Return what `hold` did as int32 for a call on `like`."""
+    if held is None:
+        return None
+    if isinstance(held, Integers):
+        return held.beside(framework, like)
+    return framework.to_int32(held if framework.xp is not np else np.asarray(held))

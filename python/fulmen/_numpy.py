@@ -107,9 +107,24 @@ def attend_directly(
 
 
 def attention(fields: Fields, wanted: Wanted) -> Results:
-    results = _new_results(fields, wanted)
-    _core.run(_exportable(fields | results), False, _DEFAULT_THREADS, _words)
-    return tuple(results.values())
+    for name in ("out", "lse", *(("k", "k_tail", "v") if "new_k" in fields else ())):
+        if name in fields and not fields[name].flags.writeable:
+            raise ValueError(f"attention: {name} is to be written, but is read-only.")
+    call = _new_results(fields, wanted) | fields
+    _core.run(_exportable(call), False, _DEFAULT_THREADS, _words)
+    return call["out"], call["lse"], call["row_max"], call["row_sum"], call["weights"]
+
+
+def attention_with_buffers(fields: Fields, wanted: Wanted) -> tuple[Array, Array]:
+    return attention(fields, wanted)[:2]
+
+
+def signature_of(layer: Fields) -> None:
+    return None
+
+
+def attend_into(fields: Fields, with_lse: bool, out_dtype: Any) -> tuple[Array, Array]:
+    return attention_with_buffers(fields, Wanted(with_lse, False, out_dtype))
 
 
 def attention_backward(fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:

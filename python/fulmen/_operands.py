@@ -3,10 +3,12 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from fulmen._arrays import as_float32, checked, refuse_gradient, with_axes
 from fulmen._framework import Framework
 from fulmen._numbers import to_float, to_integer
-from fulmen._types import FLOATS, INT32_MAX, PARTS, Array, Fields
+from fulmen._types import FLOATS, INT32_MAX, NEW_PARTS, PARTS, Array, Fields
 
 _FORMATS = {"float8_e4m3fn": 8, "float8_e5m2": 9, "hifloat8": 10}  # The values of fulmen_dtype.
 _EIGHT_BIT = ("float8_e4m3fn", "float8_e5m2")
@@ -35,6 +37,11 @@ class Quantized:
 
 WRAPPERS = (tuple, list, Quantized)
 
+OF_A_LAYER = frozenset(
+    (*PARTS, *NEW_PARTS, "q_scales", "k_scales", "v_scales", "sinks", "out", "lse")
+)
+"""The tensors that come from the arguments of `Plan.run`."""
+
 
 def first_array(q: Any) -> Any:
     codes = q.codes if isinstance(q, Quantized) else q
@@ -48,14 +55,44 @@ def unwrap(framework: Framework, q: Any, k: Any, v: Any) -> Fields:
     types = {}
     for name, given in ("q", q), ("k", k), ("v", v):
         types.update(add_operand(framework, fields, name, given, like))
-    if ("q_tail" in fields) != ("k_tail" in fields):
-        raise ValueError("attention: q and k must both be pairs of column parts, or neither.")
+    _check_pairs(fields)
     if any(found != types["q"] for found in types.values()):
-        listed = ", ".join([f"{name} is {found}" for name, found in types.items()])
-        raise TypeError(f"attention: q, k and v must have one type, but {listed}.")
+        raise TypeError(f"attention: q, k and v must have one type, but {_listed(types)}.")
     if types["q"] in _FORMATS:
         fields["format"] = _FORMATS[types["q"]]
     return fields
+
+
+def unwrap_cached(framework: Framework, q: Any, k: Any, v: Any, new_k: Any, new_v: Any) -> Fields:
+    """The same where k and v are a cache."""
+    fields: Fields = {}
+    like = first_array(q)
+    types = {}
+    for name, given in ("q", q), ("k", k), ("v", v), ("new_k", new_k), ("new_v", new_v):
+        if name in NEW_PARTS and isinstance(given, Quantized) and given.scales is not None:
+            raise ValueError(f"attention: {name} has scales, but takes those of the cache.")
+        if given is not None or name not in NEW_PARTS:
+            types.update(add_operand(framework, fields, name, given, like, as_given=True))
+    _check_pairs(fields)
+    is_narrower = types["k"] in _FORMATS and types["q"] not in _FORMATS
+    for name, found in types.items():
+        if found != types["k" if is_narrower and name[0] in "kv" else "q"]:
+            raise TypeError(
+                "attention: q, k, v and the new tokens must have one type, except that k and v "
+                f"may share one of 8 bits, but {_listed(types)}."
+            )
+    if types["k"] in _FORMATS:
+        fields["cache_format" if is_narrower else "format"] = _FORMATS[types["k"]]
+    return fields
+
+
+def _check_pairs(fields: Fields) -> None:
+    if ("q_tail" in fields) != ("k_tail" in fields):
+        raise ValueError("attention: q and k must both be pairs of column parts, or neither.")
+
+
+def _listed(types: dict[str, str]) -> str:
+    return ", ".join([f"{name} is {found}" for name, found in types.items()])
 
 
 def add_dout(framework: Framework, fields: Fields, dout: Any) -> None:
@@ -68,14 +105,18 @@ def add_dout(framework: Framework, fields: Fields, dout: Any) -> None:
 
 
 def add_operand(
-    framework: Framework, fields: Fields, name: str, given: Any, like: Array
+    framework: Framework, fields: Fields, name: str, given: Any, like: Array, as_given: bool = False
 ) -> dict[str, str]:
-    """Add its parts and scales. Return the names of the parts' types."""
+    """Add its parts and scales. Return the names of the parts' types.
+
+    A cache is taken `as_given`: a cast would copy it, and torch.compile cannot follow a write
+    through a view of another type.
+    """
     quantized = given if isinstance(given, Quantized) else None
     codes = given if quantized is None else quantized.codes
     parts = {name: codes}
     if isinstance(codes, (tuple, list)):
-        if len(codes) != 2 or f"{name}_tail" not in PARTS:
+        if len(codes) != 2 or f"{name}_tail" not in PARTS + NEW_PARTS:
             raise TypeError(
                 f"attention: {name} is a {type(codes).__name__} of {len(codes)}, but only q and k "
                 "may come in column parts, and then in two."
@@ -96,9 +137,10 @@ def add_operand(
         types[part] = stated or framework.type_name(array.dtype)
         if types[part] in _FORMATS:
             refuse_gradient(framework, f"{part}, of 8 bits,", array, _USE_BACKWARD)
-            fields[part] = array.view(framework.xp.uint8)
+            keeps_type = as_given and framework.xp is not np
+            fields[part] = array if keeps_type else array.view(framework.xp.uint8)
         else:
-            fields[part] = framework.autocast(array)
+            fields[part] = array if as_given else framework.autocast(array)
             types[part] = framework.type_name(fields[part].dtype)
     if quantized is not None:
         _add_scales(framework, fields, name, quantized, like)

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal
 
-from fulmen import _operands, _terms, _tile_map
+from fulmen import _operands, _serving, _terms, _tile_map
 from fulmen._arrays import as_float32
+from fulmen._cache import Cache
 from fulmen._dropout import add_dropout
 from fulmen._framework import Framework, framework_of
 from fulmen._numbers import to_float, to_nonzero_float32
 from fulmen._sequences import Sequences
-from fulmen._types import MASKS, PARTS, SEQUENCES, Fields
+from fulmen._serving import Serving
+from fulmen._types import MASKS, PARTS, SEQUENCES, Fields, Visibility
 from fulmen.masks import Mask, _as_mask
 
 
@@ -26,22 +28,37 @@ def translate(
     sinks: Any,
     dropout: Any,
     deterministic: bool,
+    serving: Serving | None = None,
 ) -> tuple[Framework, Fields, bool]:
     """Also return whether q came with a batch axis. An option that is off gets no field."""
     framework = framework_of(_operands.first_array(q) if isinstance(q, _operands.WRAPPERS) else q)
-    fields = framework.plain_operands(q, k, v)
-    if fields is not None and q.ndim == k.ndim == v.ndim == 4:
-        batched = True
+    if sequences is not None and not isinstance(sequences, Sequences):
+        raise TypeError(
+            f"attention: sequences must be a fulmen.Sequences, not {type(sequences).__name__}."
+        )
+    if serving is not None:
+        _serving.check_kinds(serving)
+    cache = None if serving is None else serving.cache
+    if serving is not None and cache is not None:
+        fields = _operands.unwrap_cached(framework, q, k, v, serving.new_k, serving.new_v)
+        batched = _ensure_batch_axis_of_q(fields, sequences)
+        _serving.add_cache(framework, fields, cache, sequences, serving.rotary)
     else:
-        fields = _operands.unwrap(framework, q, k, v) if fields is None else fields
-        batched = _ensure_batch_axis(fields, sequences)
+        plain = framework.plain_operands(q, k, v)
+        fields = _operands.unwrap(framework, q, k, v) if plain is None else plain
+        is_plain = plain is not None and q.ndim == k.ndim == v.ndim == 4
+        batched = is_plain or _ensure_batch_axis(fields, sequences)
+        if sequences is not None:
+            _add_sequences(framework, fields, sequences)
+    if purpose != "explain" and (cache is not None or sequences is not None):
+        _add_status(fields, cache, sequences)
+    if serving is not None:
+        _serving.add_options(fields, serving)
 
     if scale is not None:
         fields["scale"] = scale if type(scale) is float else to_float("attention: scale", scale)
     if deterministic:
         fields["deterministic"] = 1
-    if sequences is not None:
-        _add_sequences(framework, fields, sequences, purpose)
     if softcap is not None and to_float("attention: softcap", softcap) != 0:
         fields["softcap"] = to_nonzero_float32("attention: softcap", softcap)
     if alibi is not None:
@@ -52,10 +69,14 @@ def translate(
         fields["sinks"] = as_float32(framework, "sinks", sinks, fields["q"])
     if type(mask) is Mask and mask._band is not None:
         fields["band"] = mask._band.band
+    elif mask is not None and cache is not None:
+        _add_forms(fields, _as_mask(mask)._over_cache(framework, fields))
     elif mask is not None:
         _add_mask(framework, fields, mask, sequences, purpose)
     if type(dropout) is not float or dropout != 0:
         _add_dropout(framework, fields, dropout, purpose)
+    if cache is not None:
+        _serving.refuse_gradients(framework, fields, "through a cache")
     return framework, fields, batched
 
 
@@ -74,17 +95,47 @@ def _ensure_batch_axis(fields: Fields, sequences: Sequences | None) -> bool:
     return False
 
 
-def _add_sequences(framework: Framework, fields: Fields, sequences: Any, purpose: str) -> None:
-    if not isinstance(sequences, Sequences):
-        raise TypeError(
-            f"attention: sequences must be a fulmen.Sequences, not {type(sequences).__name__}."
-        )
+def _ensure_batch_axis_of_q(fields: Fields, sequences: Sequences | None) -> bool:
+    """For a call with a cache."""
+    batched = sequences is None or fields["q"].ndim != 3
+    for name in PARTS:
+        if name not in fields:
+            continue
+        is_lacking = name[0] == "q" and not batched
+        if fields[name].ndim != (3 if is_lacking else 4):
+            raise ValueError(
+                f"attention: {name} is {list(fields[name].shape)}, but a cache must be [pages, "
+                "page_size, kv_heads, dim], and q [batch, tokens, heads, dim], or [tokens, heads, "
+                "dim] with `sequences`."
+            )
+        if is_lacking:
+            fields[name] = fields[name][None]
+    return batched
+
+
+def _add_sequences(framework: Framework, fields: Fields, sequences: Sequences) -> None:
     resolved = sequences._resolve(framework, fields["q"], fields["k"])
     for name, array in zip(SEQUENCES, resolved, strict=True):
         if array is not None:
             fields[name] = array
-    if sequences._status is not None and purpose != "explain":
-        fields["status"] = sequences._status
+
+
+def _add_status(fields: Fields, cache: Cache | None, sequences: Sequences | None) -> None:
+    for owner in cache, sequences:
+        if owner is None or owner._status is None:
+            continue
+        if "status" in fields and fields["status"] is not owner._status:
+            raise ValueError("attention: the Cache and the Sequences have different status words.")
+        fields["status"] = owner._status
+
+
+def _add_forms(fields: Fields, seen: Visibility) -> None:
+    fields["band"] = seen.band
+    for name in (*MASKS, "recent_mask"):
+        if (array := getattr(seen, name)) is not None:
+            fields[name] = array
+    if seen.blocks is not None:
+        fields["block_queries"], fields["block_keys"] = seen.block_queries, seen.block_keys
 
 
 def _add_mask(
@@ -93,17 +144,9 @@ def _add_mask(
     packing = (None,) if sequences is None else [fields.get(name) for name in SEQUENCES]
     fixed = sequences if sequences is not None and sequences._is_fixed else None
     seen = _as_mask(mask)._resolve(framework, fields["q"], fields["k"], *packing, fixed=fixed)
-    fields["band"] = seen.band
-    if not _tile_map.is_mapped(seen):
-        if seen.key_ranges is not None:
-            fields["key_ranges"] = seen.key_ranges
-        return
-    for name in MASKS:
-        if (array := getattr(seen, name)) is not None:
-            fields[name] = array
-    if seen.blocks is not None:
-        fields["block_queries"], fields["block_keys"] = seen.block_queries, seen.block_keys
-    _tile_map.add_tile_map(framework, fields, seen.maps, sequences, purpose != "explain")
+    _add_forms(fields, seen)
+    if _tile_map.is_mapped(seen):
+        _tile_map.add_tile_map(framework, fields, seen.maps, sequences, purpose != "explain")
 
 
 def _add_dropout(framework: Framework, fields: Fields, dropout: Any, purpose: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulmen._arrays import one_of
+from fulmen._cache_values import capacity
 from fulmen._framework import Framework
 from fulmen._sequences import Sequences
 from fulmen._types import FLOATS, Array, Fields, Results, Wanted
@@ -51,12 +52,12 @@ def wanted_for(
         return Wanted("lse" in names, statistics, dtype)
 
     batch, queries, heads, _ = fields["q"].shape
-    keys = fields["k"].shape[1]
+    keys = capacity(fields)
     if sequences is not None:
         # The kernels would take an extent of 1 as a request to sum, whatever the lengths are.
         batch = fields["q_offsets"].shape[0] - 1
         queries = max(_longest(sequences, 0), 2) if "weights" in names else 1
-        keys = max(_longest(sequences, 1), 2)
+        keys = keys if "cache_lengths" in fields else max(_longest(sequences, 1), 2)
     shape = (batch, heads, queries if "weights" in names else 1, keys)
     out = fields["q"].dtype if dtype is None else dtype
     weights_dtype = framework.xp.float32 if "column_sums" in names else out
@@ -84,7 +85,7 @@ def arranged(
     """Return out, and the results that `names` asks for."""
     by_token = {"out": results[0], "lse": results[1], "row_max": results[2], "row_sum": results[3]}
     weights: Array = results[4]
-    if sequences is not None and weights is not None:
+    if sequences is not None and weights is not None and "cache_lengths" not in fields:
         weights = weights[..., : _longest(sequences, 1)]
 
     def result(name: str) -> Array:

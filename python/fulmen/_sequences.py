@@ -3,8 +3,9 @@
 import numpy as np
 
 from fulmen._framework import Framework, is_compiling, is_tensor
-from fulmen._integers import Integers, IntegersLike, check_integer_tensor
+from fulmen._integers import Integers, IntegersLike, beside, hold
 from fulmen._numbers import to_integer
+from fulmen._status import check_word
 from fulmen._types import Array
 
 
@@ -13,7 +14,7 @@ class Sequences:
 
     Sequence n starts at token `offsets[n]`. It has `lengths[n]` tokens, or all those up to
     `offsets[n + 1]` where no lengths are given. Tokens in no sequence are never read; their outputs
-    and gradients are 0.
+    and gradients are 0. With a `Cache`, only q is packed.
 
     Lists and NumPy arrays are copied. Tensors must be on q's device and are read at every call, so
     a captured CUDA graph follows changes made to them in place.
@@ -28,13 +29,14 @@ class Sequences:
             need them if offsets or lengths are tensors.
         status: A tensor of one int32 on q's device. Bad offsets and lengths raise ValueError where
             the host can read them. On a GPU they are clamped into the tensors instead, and
-            `BAD_QUERIES` or `BAD_KEYS` is ORed into this word.
+            `BAD_QUERIES` or `BAD_KEYS` is ORed into this word: see `check_status`.
     """
 
     BAD_QUERIES = 1
     BAD_KEYS = 2
 
     __slots__ = (
+        "_has_keys",
         "_is_fixed",
         "_k_lengths",
         "_k_offsets",
@@ -63,6 +65,7 @@ class Sequences:
             self._k_lengths = _hold("k_lengths", k_lengths)
         else:
             self._k_lengths = self._q_lengths if k_offsets is None else None
+        self._has_keys = not (k_offsets is None and k_lengths is None and max_k_length is None)
         self._status = status
 
         count = self._q_offsets.shape[0] - 1
@@ -72,7 +75,7 @@ class Sequences:
         _check_count("q_lengths", self._q_lengths, count, count)
         _check_count("k_lengths", self._k_lengths, count, count)
         if status is not None:
-            _check_status(status)
+            check_word("Sequences", status)
         if max_k_length is None and k_offsets is None and k_lengths is None:
             max_k_length = max_q_length
         q_reach, q_longest = _check_values("q", self._q_offsets, self._q_lengths)
@@ -87,38 +90,38 @@ class Sequences:
 
     def _resolve(self, framework: Framework, q: Array, k: Array) -> tuple[Array | None, ...]:
         """Return q_offsets, k_offsets, q_lengths and k_lengths as int32 beside q."""
-        if not is_compiling():
-            for name, reach, array in zip("qk", self._reach, (q, k), strict=True):
-                if reach and reach > array.shape[1]:
-                    raise ValueError(
-                        f"attention: {name}_offsets end at {reach}, but {name} has only "
-                        f"{array.shape[1]} tokens."
-                    )
+        _check_reach("q", self._reach[0], q)
+        _check_reach("k", self._reach[1], k)
         return (
-            _beside(self._q_offsets, framework, q),
-            _beside(self._k_offsets, framework, q),
-            _beside(self._q_lengths, framework, q),
-            _beside(self._k_lengths, framework, q),
+            beside(self._q_offsets, framework, q),
+            beside(self._k_offsets, framework, q),
+            beside(self._q_lengths, framework, q),
+            beside(self._k_lengths, framework, q),
+        )
+
+    def _queries_of(self, q: Array) -> dict[str, Array]:
+        """Return what is held of q_offsets and q_lengths, for a call with a cache."""
+        if self._has_keys:
+            raise ValueError(
+                "attention: with a cache, Sequences describes only q. Leave out k_offsets, "
+                "k_lengths and max_k_length."
+            )
+        _check_reach("q", self._reach[0], q)
+        if self._q_lengths is None:
+            return {"q_offsets": self._q_offsets}
+        return {"q_offsets": self._q_offsets, "q_lengths": self._q_lengths}
+
+
+def _check_reach(name: str, reach: int, array: Array) -> None:
+    if not is_compiling() and reach and reach > array.shape[1]:
+        raise ValueError(
+            f"attention: {name}_offsets end at {reach}, but {name} has only {array.shape[1]} "
+            "tokens."
         )
 
 
 def _hold(name: str, values: IntegersLike) -> Array:
-    held: Array = values
-    if is_tensor(values):
-        check_integer_tensor(f"Sequences: {name}", values)
-    else:
-        held = Integers(f"Sequences: {name}", values)
-    if len(held.shape) != 1:
-        raise ValueError(f"Sequences: {name} must have one axis, but is {list(held.shape)}.")
-    return held
-
-
-def _beside(held: Array | None, framework: Framework, q: Array) -> Array | None:
-    if held is None:
-        return None
-    if isinstance(held, Integers):
-        return held.beside(framework, q)
-    return framework.to_int32(held if framework.xp is not np else np.asarray(held))
+    return hold(f"Sequences: {name}", values)
 
 
 def _check_count(name: str, held: Array | None, expected: int, sequences: int) -> None:
@@ -126,15 +129,6 @@ def _check_count(name: str, held: Array | None, expected: int, sequences: int) -
         raise ValueError(
             f"Sequences: {name} has {held.shape[0]} entries, but needs {expected} for the "
             f"{sequences} sequences of q_offsets."
-        )
-
-
-def _check_status(status: Array) -> None:
-    if not (is_tensor(status) or isinstance(status, np.ndarray)):
-        raise TypeError(f"Sequences: status must be a tensor, not {type(status).__name__}.")
-    if str(status.dtype) not in ("int32", "torch.int32") or tuple(status.shape) not in ((), (1,)):
-        raise ValueError(
-            f"Sequences: status must be one int32, but is {status.dtype} {list(status.shape)}."
         )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fulmen._cache_values import capacity, key_counts
 from fulmen._tile_map import is_mapped
 from fulmen._types import BOTTOM_RIGHT, MASKS, UNBOUNDED, Array, Fields, Visibility
 
@@ -13,6 +14,7 @@ from fulmen._types import BOTTOM_RIGHT, MASKS, UNBOUNDED, Array, Fields, Visibil
 class _Sequence:
     index: int
     row: int  # Of the batch.
+    key_row: int  # Of hidden_queries.
     queries: slice
     keys: slice
 
@@ -27,7 +29,8 @@ def count_tiles(fields: Fields, query_tile: int, key_tile: int) -> tuple[int, in
     forms = [fields[name] for name in MASKS if name in fields and name != "block_bits"]
     batch, _, heads, _ = fields["q"].shape
     # What is the same for every row or head is counted once.
-    rows = batch if any(form.shape[0] != 1 for form in forms) else min(batch, 1)
+    rows_differ = "cache_lengths" in fields or any(form.shape[0] != 1 for form in forms)
+    rows = batch if rows_differ else min(batch, 1)
     own_heads = heads if any(form.shape[1] != 1 for form in forms) else min(heads, 1)
     tile = query_tile, key_tile
 
@@ -47,18 +50,23 @@ def count_tiles(fields: Fields, query_tile: int, key_tile: int) -> tuple[int, in
 
 
 def _sequences(fields: Fields, rows: int) -> Iterator[_Sequence]:
+    is_packed, is_cached = "q_offsets" in fields, "cache_lengths" in fields
+    if is_cached:
+        keys = [slice(0, n) for n in key_counts(fields).clip(0, capacity(fields)).tolist()]
+    else:
+        keys = _tokens(fields, "k", rows)
+    for index, own in enumerate(zip(_tokens(fields, "q", rows), keys, strict=True)):
+        row = 0 if is_packed else index
+        yield _Sequence(index, row, index if is_cached else row, *own)
+
+
+def _tokens(fields: Fields, side: str, rows: int) -> list[slice]:
     if "q_offsets" not in fields:
-        whole = slice(0, fields["q"].shape[1]), slice(0, fields["k"].shape[1])
-        yield from (_Sequence(row, row, *whole) for row in range(rows))
-        return
-    sides = []
-    for side in "qk":
-        offsets = fields[f"{side}_offsets"].clip(0, fields[side].shape[1])
-        room = np.diff(offsets).clip(0, None)
-        ends = offsets[:-1] + fields.get(f"{side}_lengths", room).clip(0, room)
-        sides.append(map(slice, offsets[:-1].tolist(), ends.tolist()))
-    for index, (queries, keys) in enumerate(zip(*sides, strict=True)):
-        yield _Sequence(index, 0, queries, keys)
+        return [slice(0, fields[side].shape[1])] * rows
+    offsets = fields[f"{side}_offsets"].clip(0, fields[side].shape[1])
+    room = np.diff(offsets).clip(0, None)
+    ends = offsets[:-1] + fields.get(f"{side}_lengths", room).clip(0, room)
+    return list(map(slice, offsets[:-1].tolist(), ends.tolist()))
 
 
 def _of_head(form: Array, row: int, head: tuple[int, int]) -> Array:
@@ -69,7 +77,7 @@ def _of_head(form: Array, row: int, head: tuple[int, int]) -> Array:
 def _pairs(form: Array, row: int, head: tuple[int, int], tokens: slice) -> tuple[Array, Array]:
     """Return begin and end as (tokens, pairs)."""
     ranges = _of_head(form, row, head).astype(np.int64)
-    ranges = ranges[tokens] if len(ranges) > 1 else ranges.repeat(tokens.stop - tokens.start, 0)
+    ranges = ranges[np.arange(tokens.start, tokens.stop).clip(0, len(ranges) - 1)]
     return ranges[:, 0::2], ranges[:, 1::2]
 
 
@@ -107,7 +115,7 @@ def _shown_tiles(
     queries, keys = sequence.shape
     shown = _touched(*_key_spans(seen, sequence, head), keys, tile)
     if seen.hidden_queries is not None:
-        begin, end = _pairs(seen.hidden_queries, sequence.row, head, sequence.keys)
+        begin, end = _pairs(seen.hidden_queries, sequence.key_row, head, sequence.keys)
         shown &= _touched(*_complement(begin, end, queries), queries, (tile[1], tile[0])).T
     if seen.mask is not None:
         mask = _of_head(seen.mask, sequence.index, head)

@@ -14,6 +14,8 @@ def is_mapped(seen: Visibility) -> bool:
     """As fulmen_plan_tile_map_bytes has it."""
     if seen.hidden_queries is not None or seen.mask is not None or seen.blocks is not None:
         return True
+    if seen.recent_mask is not None:
+        return True
     ranges = seen.key_ranges
     return ranges is not None and (ranges.shape[1] != 1 or ranges.shape[3] != 2)
 

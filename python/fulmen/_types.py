@@ -23,6 +23,9 @@ INT32_MAX = 2**31 - 1
 FLOATS = ("float16", "bfloat16", "float32")
 SEQUENCES = ("q_offsets", "k_offsets", "q_lengths", "k_lengths")
 MASKS = ("key_ranges", "hidden_queries", "mask", "blocks", "block_bits")
+CACHE = ("cache_lengths", "cache_starts", "page_table", "page_offsets", "new_offsets")
+COUNTINGS = ("old", "all", "last_page")  # In the order of fulmen_counting.
+NEW_PARTS = ("new_k", "new_k_tail", "new_v")
 PARTS = ("q", "k", "v", "q_tail", "k_tail")
 TERMS = ("bias", "bias2", "relative_bias", "sinks")
 """With PARTS, the fields that have gradients. That of `name` is the field `"d" + name`."""
@@ -60,3 +63,4 @@ class Visibility(NamedTuple):
     maps: dict[Hashable, Any] | None = None
     """Where `attention` keeps tile maps. It belongs to these very tensors, whose contents never
     change. None if they may change, or if they are traced or were built in a graph capture."""
+    recent_mask: Array | None = None

@@ -12,6 +12,7 @@ from fulmen._torch.arrays import (
     to_host,
     to_int32,
 )
+from fulmen._torch.buffers import attend_into, attention_with_buffers, signature_of
 from fulmen._torch.dispatch import attend_directly, attention, attention_backward, build_tile_map
 from fulmen._torch.launch import describe, needs_gradient
 from fulmen._torch.tensors import (
@@ -30,8 +31,10 @@ from fulmen._torch.tracing import is_traced
 __all__ = [
     "arange",
     "attend_directly",
+    "attend_into",
     "attention",
     "attention_backward",
+    "attention_with_buffers",
     "autocast",
     "build_tile_map",
     "cast",
@@ -48,6 +51,7 @@ __all__ = [
     "place",
     "plain_operands",
     "remember",
+    "signature_of",
     "take",
     "to_host",
     "to_int32",

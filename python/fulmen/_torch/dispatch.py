@@ -75,12 +75,13 @@ def _through_operator(
     fields: Fields, wanted: Wanted, tensors: list[Tensor], with_gradient: bool
 ) -> Results:
     _check_devices(fields)
-    if _are_functorch_transforms_active() and is_grad_enabled():
+    if _are_functorch_transforms_active() and is_grad_enabled() and "new_k" not in fields:
         _refuse_functional_gradients(tensors)
         # Under vmap, a tensor does not show whether it needs a gradient.
         with_gradient = True
     status = fields.get("status")
-    out, lse, row_max, row_sum, weights, faults = ops.attention(
+    operator = ops.append_and_attend if "new_k" in fields else ops.attention
+    out, lse, row_max, row_sum, weights, faults = operator(
         *(fields["q"], fields["k"], fields["v"], wanted.lse, wanted.statistics, wanted.out_dtype),
         *(list(wanted.weights_shape), wanted.weights_dtype, with_gradient, status is not None),
         *schema.pack(fields),

@@ -72,6 +72,7 @@ def forward(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
 
 def _with_gradients(fields: Fields, gradients: Fields) -> Fields:
     call = fields | gradients
+    call["batch_invariant"] = None  # It speaks only of the forward pass.
     if torch.are_deterministic_algorithms_enabled():
         call["deterministic"] = 1
     return call
@@ -83,13 +84,15 @@ def backward(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) ->
     return gradients
 
 
-def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], dict[str, Any]]:
+def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], dict[str, Any] | None]:
     q = fields["q"]
     if q.is_meta:
         raise ValueError("explain: q is a meta tensor, but the answer depends on a real device.")
     threads = torch.get_num_threads()
     results = new_results(fields, wanted, needs_gradient(*fields.values()))
     forward = _core.describe(_with_results(fields, results), False, threads)
+    if "cache_lengths" in fields:
+        return forward, None
 
     out, rows = results[0], q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=torch.float32)
     dout = out if "format" in fields or out.dtype == q.dtype else q.new_empty(out.shape)

@@ -20,11 +20,15 @@ GIVEN = ("q", "k", "v", "out", "dout", "dlse", "lse", "row_max", "row_sum")
 """The tensors with which the backward pass's arguments start."""
 
 library = torch.library.Library("fulmen", "DEF")
+_AFTER_V = (
+    "bool with_lse, bool with_statistics, ScalarType? out_dtype, SymInt[] weights_shape, "
+    f"ScalarType? weights_dtype, bool for_backward, bool with_status, {schema.PROBLEM}) "
+    "-> (Tensor out, Tensor lse, Tensor row_max, Tensor row_sum, Tensor weights, Tensor status)"
+)
+library.define(f"attention(Tensor q, Tensor k, Tensor v, {_AFTER_V}", tags=_TAGS)
 library.define(
-    "attention(Tensor q, Tensor k, Tensor v, bool with_lse, bool with_statistics, "
-    "ScalarType? out_dtype, SymInt[] weights_shape, ScalarType? weights_dtype, "
-    f"bool for_backward, bool with_status, {schema.PROBLEM}) "
-    "-> (Tensor out, Tensor lse, Tensor row_max, Tensor row_sum, Tensor weights, Tensor status)",
+    "append_and_attend(Tensor q, Tensor(a!) k, Tensor(b!) v, "
+    + _AFTER_V.replace("Tensor? k_tail", "Tensor(c!)? k_tail"),
     tags=_TAGS,
 )
 FORWARD_PROBLEM = 10
@@ -45,6 +49,8 @@ library.define(
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe),
 )
 attention = torch.ops.fulmen.attention.default
+append_and_attend = torch.ops.fulmen.append_and_attend.default
+"""`attention` with new tokens, which it writes into the cache."""
 attention_backward = torch.ops.fulmen.attention_backward.default
 tile_map = torch.ops.fulmen.tile_map.default
 refuse_gradient = torch.ops.fulmen.refuse_gradient.default
@@ -143,6 +149,7 @@ def _refuse_gradient(gradient: Tensor, name: str) -> Tensor:
 
 for _name, _real, _fake in (
     ("attention", _forward_by(launch.forward), _forward_by(launch.new_results)),
+    ("append_and_attend", _forward_by(launch.forward), _forward_by(launch.new_results)),
     ("attention_backward", _backward_by(launch.backward), _backward_by(launch.new_gradients)),
     ("tile_map", _tile_map, _new_tile_map),
     ("refuse_gradient", _refuse_gradient, _zero),

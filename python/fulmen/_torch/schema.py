@@ -7,7 +7,7 @@ Numbers travel in lists because an operator may have at most 64 arguments.
 from collections.abc import Sequence
 from typing import Any
 
-from fulmen._types import MASKS, SEQUENCES, Fields
+from fulmen._types import CACHE, MASKS, NEW_PARTS, SEQUENCES, Fields
 
 TENSORS = (
     *SEQUENCES,
@@ -15,11 +15,14 @@ TENSORS = (
     *("tile_map", "alibi_slopes", "bias", "bias2", "relative_bias", "position_offsets", "sinks"),
     *("dropout_seed", "dropout_mask", "q_tail", "k_tail"),
     *("q_scales", "k_scales", "v_scales", "dout_scales"),
+    *("recent_mask", *CACHE, *NEW_PARTS, "rotary_cos", "rotary_sin", "rotary_positions"),
 )
 _INTEGERS = (
     *("deterministic", "block_queries", "block_keys", "alibi", "relative_center"),
     *("origin_anchor", "origin_distance", "seed", "seed_offset", "format", "dout_format"),
     *("q_scale_block", "k_scale_block", "v_scale_block", "dout_scale_block"),
+    *("cache_format", "cache_counting", "batch_invariant", "free_multiprocessors"),
+    *("rotary_column", "rotary_interleaved", "rotary_same_position"),
 )
 _NUMBERS = ("softcap", "bias_scale", "bias2_scale", "dropout")
 

@@ -7,13 +7,13 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-_PLAIN = (Tensor, Parameter)
+PLAIN = (Tensor, Parameter)
 
 
 def is_traced(like: Tensor) -> bool:
     return (
         is_dynamo_compiling()
-        or type(like) not in _PLAIN
+        or type(like) not in PLAIN
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
@@ -26,6 +26,6 @@ def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
         return True
     # The memory of a lazily negated view holds the opposite of its values.
     for x in tensors:  # noqa: SIM110 (a generator would take twice as long)
-        if type(x) not in _PLAIN or x.is_neg():
+        if type(x) not in PLAIN or x.is_neg():
             return True
     return False

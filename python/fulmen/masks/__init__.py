@@ -19,6 +19,7 @@ from fulmen.masks._named import (
     padding,
     predicate,
     prefix,
+    recent,
     tree,
     window,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "padding",
     "predicate",
     "prefix",
+    "recent",
     "tree",
     "window",
 ]

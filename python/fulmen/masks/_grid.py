@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from fulmen import _cache_values
 from fulmen._framework import Framework
-from fulmen._types import Array
+from fulmen._types import Array, Fields
 
 
 class Slot(NamedTuple):
@@ -52,6 +53,12 @@ class Grid:
         if self.packing is None or self.slot is not None:
             return (index + (self.keys - self.queries) if from_end else index)[None, None]
         q_starts, q_counts, _, k_counts = self._sequences(self.packing)
+        return self._packed_positions(from_end, q_starts, q_counts, k_counts)
+
+    def _packed_positions(
+        self, from_end: bool, q_starts: Array, q_counts: Array, k_counts: Array
+    ) -> Array:
+        index = self.arange(self.queries)
         if q_starts.shape[0] == 0:
             return index[None, None]
         sequence = (self.framework.count_at_most(q_starts[None], index)[0] - 1).clip(0, None)
@@ -66,14 +73,14 @@ class Grid:
 
     def _sequences(self, packing: tuple[Array | None, ...]) -> list[Array]:
         """The starts and counts of the queries, then of the keys, clamped as the kernels do."""
-        found = []
-        for side in range(2):
-            given: Array = packing[side]
-            offsets, lengths = given.clip(0, self.shape[2 + side]), packing[2 + side]
-            room = offsets[1:] - offsets[:-1]
-            counts = room if lengths is None else self.xp.minimum(room, lengths)
-            found += [offsets[:-1], counts.clip(0, None)]
-        return found
+        return [*self._side(packing, 0), *self._side(packing, 1)]
+
+    def _side(self, packing: tuple[Array | None, ...], side: int) -> tuple[Array, Array]:
+        given: Array = packing[side]
+        offsets, lengths = given.clip(0, self.shape[2 + side]), packing[2 + side]
+        room = offsets[1:] - offsets[:-1]
+        counts = room if lengths is None else self.xp.minimum(room, lengths)
+        return offsets[:-1], counts.clip(0, None)
 
     def check_rows(self, name: str, rows: int) -> None:
         if rows != 1 and rows != self.batch:
@@ -101,6 +108,10 @@ class Grid:
             return array[:, :, self.slot.first_key : self.slot.first_key + self.keys]
         return array[:, :, self.slot.first_query : self.slot.first_query + self.queries]
 
+    def _may_differ(self, axis: int) -> bool:
+        """Whether sequences differ along this axis of the scores."""
+        return axis >= 2 and self.packing is not None
+
     def of_scores(self, name: str, array: Array, steps: tuple[int, int] | None) -> Array:
         """This grid's part of an array over the scores, or over blocks of `steps` scores."""
         rows = self.batch
@@ -113,8 +124,8 @@ class Grid:
             size = array.shape[axis]
             if size == needed[axis] or (size == 1 and (axis < 2 or steps is None)):
                 continue
-            # Of packed sequences it need only hold the longest, which the back end checks.
-            if axis < 2 or self.packing is None or (self.slot is not None and size < needed[axis]):
+            # Of sequences that differ it need only hold the longest, which the back end checks.
+            if not self._may_differ(axis) or (self.slot is not None and size < needed[axis]):
                 raise ValueError(
                     f"attention: the mask's {name} is {list(array.shape)}, which does not fit "
                     f"[batch, heads, queries, keys]{'' if steps is None else ' in blocks'}: "
@@ -124,3 +135,32 @@ class Grid:
             return array
         row = 0 if array.shape[0] == 1 else self.slot.number
         return array[row : row + 1, :, : needed[2], : needed[3]]
+
+
+class CacheGrid(Grid):
+    """Sequences whose keys are in a cache. `keys` is the most that one of them can have."""
+
+    def __init__(self, framework: Framework, fields: Fields) -> None:
+        q = fields["q"]
+        shape = q.shape[0], q.shape[2], q.shape[1], _cache_values.capacity(fields)
+        packing = None
+        if "q_offsets" in fields:
+            packing = fields["q_offsets"], None, fields.get("q_lengths"), None
+        super().__init__(framework, q, shape, packing)
+        self.sequences: int = fields["cache_lengths"].shape[0]
+        self._fields = fields
+
+    def positions(self, from_end: bool) -> Array:
+        """As (batch or 1, 1, queries)."""
+        counts = _cache_values.key_counts(self._fields)
+        if self.packing is not None:
+            return self._packed_positions(from_end, *self._side(self.packing, 0), counts)
+        index = self.arange(self.queries)[None, None]
+        return index + (counts[:, None, None] - self.queries) if from_end else index
+
+    def of_tokens(self, name: str, array: Array, of_keys: bool) -> Array:
+        """The back end checks an array of keys, which need only hold the longest sequence."""
+        return array if of_keys else super().of_tokens(name, array, of_keys)
+
+    def _may_differ(self, axis: int) -> bool:
+        return axis == 3 or super()._may_differ(axis)

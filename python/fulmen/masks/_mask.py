@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fulmen._framework import Framework, is_tensor
-from fulmen._types import Array, Visibility
-from fulmen.masks import _lower, _picture
+from fulmen._types import Array, Fields, Visibility
+from fulmen.masks import _cached, _lower, _picture
 from fulmen.masks._grid import Grid
 from fulmen.masks._picture import Picture
 from fulmen.masks._ranges import KeyRanges, Window
@@ -128,7 +128,7 @@ class Mask:
         # What depends on the offsets of packed sequences would miss a change made to them in place.
         ignores_offsets = packing is None or self._ignores_offsets()
         is_kept = (ignores_offsets or fixed is not None) and not any(
-            isinstance(term, Table) and term.borrowed for term in self._factors
+            leaf.is_borrowed() for term in self._factors for leaf in term.leaves()
         )
 
         def build() -> Visibility:
@@ -144,6 +144,10 @@ class Mask:
             return build()
         key = shape, packing is None, None if ignores_offsets else fixed
         return framework.remember(self._built, key, q, build)
+
+    def _over_cache(self, framework: Framework, fields: Fields) -> Visibility:
+        """The same for a call with a cache, whose other fields are there."""
+        return _cached.resolve(framework, fields, self._windows, self._factors, self._built)
 
     def _ignores_offsets(self) -> bool:
         if len(self._factors) != 1 or len(self._windows) > 1:

@@ -176,6 +176,16 @@ def tree(parents: IntegersLike) -> Mask:
     return _CAUSAL & Mask(_terms=(kind(Integers("tree: parents", walk)),))
 
 
+def recent(visible: Array, *, copy: bool = True) -> Mask:
+    """Booleans over the last keys of each sequence, such as drafted tokens. The others are seen.
+
+    `visible` broadcasts to (batch, heads, queries, width), and column c is key `keys - width + c`.
+    With `copy=False` it is read at every call, so a captured CUDA graph follows changes to it.
+    """
+    table = table_of("recent: visible", visible, borrowed=not copy)
+    return Mask(_terms=(_terms.Recent(table),) if table.shape[3] > 0 else ())
+
+
 def _walk(parents: list[int]) -> list[tuple[int, int]]:
     """For each node, its place in a depth-first walk and the place after its last descendant."""
     sizes = [1] * (len(parents) + 1)  # Entry -1 is for the roots, here and below.

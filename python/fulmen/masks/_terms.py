@@ -25,6 +25,10 @@ class Term:
     def arrays(self) -> list[Array]:
         return []
 
+    def is_borrowed(self) -> bool:
+        """Whether it reads the caller's own tensor, which may change between calls."""
+        return False
+
     def sizes(self) -> Sizes:
         return NO_SIZES
 
@@ -76,10 +80,7 @@ def sizes_of(shape: tuple[int, ...]) -> Sizes:
 
 
 class Table(Term):
-    """Booleans with four axes: one for each score, or for each block of `steps` scores.
-
-    A borrowed table is the caller's own tensor, which may change between calls.
-    """
+    """Booleans with four axes: one for each score, or for each block of `steps` scores."""
 
     def __init__(
         self,
@@ -98,7 +99,11 @@ class Table(Term):
         shape = f"<{list(self.shape)}>"
         return f"dense({shape})" if self.steps is None else f"blocks({shape}, {self.steps})"
 
-    def beside(self, grid: Grid) -> Array:
+    def is_borrowed(self) -> bool:
+        return self.borrowed
+
+    def placed(self, grid: Grid) -> Array:
+        """The values beside the grid, in their whole shape."""
         values = self.values
         if self.borrowed and hasattr(values, "is_cpu") and hasattr(grid.like, "is_cpu"):
             if values.device != grid.like.device:
@@ -107,8 +112,11 @@ class Table(Term):
                 )
         else:
             values = grid.framework.place(values, grid.like, self._copies)
+        return grid.xp.broadcast_to(values, self.shape)
+
+    def beside(self, grid: Grid) -> Array:
         name = "tensor" if self.steps is None else "block map"
-        part = grid.of_scores(name, grid.xp.broadcast_to(values, self.shape), self.steps)
+        part = grid.of_scores(name, self.placed(grid), self.steps)
         return unbroadcast(part) if self.steps is None else part
 
     def over(self, grid: Grid) -> Rule:
@@ -124,6 +132,38 @@ class Table(Term):
         if self.steps is None:
             return batch, heads, queries, keys
         return batch, heads, self.shape[2] * self.steps[0], self.shape[3] * self.steps[1]
+
+
+class Recent(Term):
+    """Booleans over the last keys of each sequence. The earlier ones are seen."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __repr__(self) -> str:
+        return f"recent(<{list(self.table.shape)}>)"
+
+    def is_borrowed(self) -> bool:
+        return self.table.borrowed
+
+    def recent(self, grid: Grid) -> Array:
+        """The C ABI's recent_mask."""
+        return self.table.placed(grid)
+
+    def over(self, grid: Grid) -> Rule:
+        values, width = self.table.placed(grid), self.table.shape[3]
+        column = grid.arange(grid.keys) - (grid.keys - width)
+        seen = values[..., column.clip(0, None)] | (column < 0)
+        return _rules.Lookup(grid, grid.of_scores("recent", seen, None))
+
+    def arrays(self) -> list[Array]:
+        return self.table.arrays()
+
+    def sizes(self) -> Sizes:
+        return sizes_of((*self.table.shape[:3], 1))
+
+    def reach(self) -> int:
+        return self.table.shape[3]
 
 
 class Outweighed(Term):
@@ -272,6 +312,18 @@ class Tree(Term):
         walk = self.walk.beside(grid.framework, grid.like)[:, None, (key - first).clip(0, None)]
         enter = grid.xp.where(key < first, key, walk[..., 0] + first)
         return enter, grid.xp.where(key < first, grid.keys, walk[..., 1] + first)
+
+    def recent(self, grid: Grid) -> Array:
+        """The C ABI's recent_mask. The causal mask hides it from the queries before the nodes."""
+        if grid.packing is not None:
+            raise NotImplementedError(
+                "attention: masks.tree is not supported with packed queries; use masks.recent."
+            )
+        rows, nodes, _ = self.walk.shape
+        grid.check_rows("tree's parents", rows)
+        walk = self.walk.beside(grid.framework, grid.like)[:, None]
+        place = walk[:, :, (grid.arange(grid.queries) + nodes - grid.queries).clip(0, None), :1]
+        return (walk[:, :, None, :, 0] <= place) & (place < walk[:, :, None, :, 1])
 
     def over(self, grid: Grid) -> Rule:
         enter, leave = self._of_keys(grid)

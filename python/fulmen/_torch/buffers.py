@@ -1,0 +1,56 @@
+"""The forward pass into a caller's buffers, and the short way that a plan takes to it."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
+
+from fulmen import _core
+from fulmen._torch import dispatch
+from fulmen._torch.launch import new_words
+from fulmen._torch.tracing import PLAIN, is_traced, needs_dispatcher
+from fulmen._types import Array, Fields, Wanted
+
+
+def attention_with_buffers(fields: Fields, wanted: Wanted) -> tuple[Array, Array]:
+    tensors = [x for x in fields.values() if isinstance(x, Tensor)]
+    if not needs_dispatcher(tensors) and forward_ad._current_level < 0:
+        return attend_into(fields, wanted.lse, wanted.out_dtype)
+    given = fields.get("out"), fields.get("lse")
+    made = dispatch.attention({n: x for n, x in fields.items() if n not in ("out", "lse")}, wanted)
+    for buffer, result in zip(given, made, strict=False):
+        if buffer is not None:
+            buffer.copy_(result)
+    return made[0], made[1]
+
+
+def signature_of(layer: Fields) -> Hashable:
+    q = layer["q"]
+    if is_traced(q) or _is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        return None
+    records = is_grad_enabled()
+    signature: list[Hashable] = [q.get_device()]
+    for x in layer.values():
+        if x is None or type(x) is int:
+            signature.append(x)
+        elif type(x) not in PLAIN or (records and x.requires_grad) or x.is_neg() or x.is_nested:
+            return None
+        else:
+            signature += x.shape, x.dtype
+    return tuple(signature)
+
+
+def attend_into(
+    fields: Fields, with_lse: bool, out_dtype: torch.dtype | None
+) -> tuple[Array, Array]:
+    out, lse = fields.get("out"), fields.get("lse")
+    q = fields["q"]
+    if out is None:
+        out = fields["out"] = q.new_empty((*q.shape[:-1], fields["v"].shape[-1]), dtype=out_dtype)
+    if with_lse and lse is None:
+        *batch, queries, heads, _ = q.shape
+        lse = fields["lse"] = q.new_empty((*batch, heads, queries), dtype=torch.float32)
+    _core.run(fields, False, get_num_threads(), new_words)
+    return out, lse
