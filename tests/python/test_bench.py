@@ -62,6 +62,21 @@ def test_ragged_lengths_fall_geometrically():
     assert case.end.tolist() == [[64], [16], [4]]
 
 
+@pytest.mark.parametrize("fields", [{"spread": 16}, {"mla": True, "dim": (96, 64)}], ids=str)
+def test_decode_rows_read_shuffled_pages_and_count_their_bytes(fields):
+    w = small("decode", batch=3, seq=64, page=8, **fields)
+    table = Case(w, torch.device("cpu")).paged[2]
+
+    times, rates = Runner([Fulmen(), *peers("cpu")], "cpu", ["forward"], 1).speed(w)
+
+    assert table[0].tolist() != sorted(table[0].tolist())
+    used = 3 * 64 * 2 * 96 * 4 if w.mla else (64 + 16 + 4) * 2 * 128 * 4
+    for name, cell in times.cells.items():
+        assert cell.error < TOLERANCE["fp32"]
+        assert rates.cells[name].value == pytest.approx(used / (cell.value * 1e-6) / 1e12)
+    assert rates.lead == pytest.approx(times.lead)
+
+
 def test_documents_fill_their_rows():
     assert all(sum(w.docs) == w.seq for w in workloads.load() if w.docs)
 
@@ -204,7 +219,8 @@ def test_a_run_gives_a_table_json_and_a_plot(tmp_path, capsys):
     table = capsys.readouterr().out
     rows = json.loads((tmp_path / "run.json").read_text())["rows"]
     assert status == 0
-    assert [row["measure"] for row in rows] == ["forward", "backward", "inference", "training"]
+    assert [row["measure"] for row in rows[:4]] == ["forward", "backward", "inference", "training"]
+    assert [row["workload"] for row in rows[4:]] == ["tiny-decode"]
     flops = Case(workloads.load()[0], torch.device("cpu")).forward_flops
     cell = rows[1]["cells"]["fulmen"]
     assert cell["value"] == pytest.approx(2.5 * flops / cell["round_seconds"][0] / 1e9)

@@ -49,6 +49,34 @@ class Case:
         return 2 * sum(self.workload.dim) * self.workload.heads[0] * visible
 
     @functools.cached_property
+    def lengths(self) -> torch.Tensor:
+        """The keys of each sequence that decodes."""
+        return self.end[:, 0].int()
+
+    @functools.cached_property
+    def cache_bytes(self) -> int:
+        """Those in use, with V counted only where it is not part of K."""
+        w = self.workload
+        columns = w.dim[0] if w.mla else sum(w.dim)
+        return int(self.lengths.sum()) * w.heads[1] * columns * self.dtype.itemsize
+
+    @functools.cached_property
+    def paged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The used pages of k and v in a random order, and their table."""
+        w = self.workload
+        is_used = torch.arange(0, w.seq, w.page, device=self.device) < self.lengths[:, None]
+        used = is_used.flatten().nonzero()[:, 0]
+        used = used[torch.randperm(len(used), generator=self._generator, device=self.device)]
+        table = torch.zeros_like(is_used, dtype=torch.int32)
+        table.view(-1)[used] = torch.arange(len(used), dtype=torch.int32, device=self.device)
+
+        def pages(x: torch.Tensor) -> torch.Tensor:
+            return x.view(-1, w.page, *x.shape[2:])[used]
+
+        k = pages(self.k)
+        return k, k[..., : w.dim[1]] if w.mla else pages(self.v), table
+
+    @functools.cached_property
     def dense_mask(self) -> torch.Tensor:
         """Boolean (batch or 1, 1, queries, keys), true where the key is seen."""
         rows = self.workload.batch if self.workload.padded or self.workload.spread else 1

@@ -150,7 +150,7 @@ def _jobs(
     dtypes = options.dtype or ["fp32" if device == "cpu" else "bf16"]
     parts: dict[str, list[Job]] = {
         "speed": [(runner.speed, workload) for workload in chosen],
-        "host": [(runner.host_time, workloads.for_host_time(dtype)) for dtype in dtypes],
+        "host": [(runner.host_time, w) for t in dtypes for w in workloads.for_host_time(t)],
         "memory": [(runner.memory, w) for t in dtypes for w in workloads.for_memory(device, t)],
     }
     return [job for part in options.parts for job in parts[part]]

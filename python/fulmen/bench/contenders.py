@@ -75,8 +75,6 @@ class Fulmen(Contender):
         elif w.prefix:
             documents = masks.documents(list(w.docs))
             mask = documents & masks.causal() | masks.prefix(w.prefix, documents=documents)
-        elif w.spread:
-            mask = masks.key_ranges(torch.stack((case.begin, case.end), -1))
         elif w.window is not None:
             return masks.window(w.window, 0)
         else:
@@ -90,6 +88,10 @@ class Fulmen(Contender):
 
     def forward(self, case: Case, mask: Any) -> Forward:
         w = case.workload
+        if w.page:
+            k_pages, v_pages, table = case.paged
+            plan = fulmen.plan(cache=fulmen.Cache(case.lengths, table))
+            return lambda: plan.run(case.q, k_pages, v_pages)
         options: dict[str, Any] = {"mask": mask}
         if w.bias:
             options["bias"] = case.bias
@@ -281,9 +283,8 @@ class FlashAttention(Contender):
         refuse(case, "padded", "prefix", "bias")
         package = importlib.import_module(self._module)
         w, q, k, v = case.workload, case.q, case.k, case.v
-        if w.group == "decode":
-            lengths = case.end[:, 0].int()
-            return lambda: package.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths)
+        if w.page:
+            return self._decode(package, case)
 
         options: dict[str, Any] = {"causal": w.causal, "deterministic": w.deterministic}
         if w.window is not None:
@@ -294,6 +295,17 @@ class FlashAttention(Contender):
             return lambda: package.flash_attn_func(q, k, v, **options)
         packed = (*(x.squeeze(0) for x in (q, k, v)), *[case.doc_offsets] * 2, *[max(w.docs)] * 2)
         return lambda: package.flash_attn_varlen_func(*packed, **options).unsqueeze(0)
+
+    def _decode(self, package: Any, case: Case) -> Forward:
+        """Only FlashAttention-3 takes pages this small, and latent attention, in its qv form."""
+        q, k, v = case.q, case.k, case.v
+        options = {"cache_seqlens": case.lengths}
+        if self._module != "flash_attn":
+            k, v, options["page_table"] = case.paged
+            if case.workload.mla:
+                latent = v.shape[3]
+                options["qv"], q, k = q[..., :latent], q[..., latent:], k[..., latent:]
+        return lambda: package.flash_attn_with_kvcache(q, k, v, **options)
 
 
 def peers(device: str) -> list[Contender]:

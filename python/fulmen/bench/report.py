@@ -23,7 +23,7 @@ class Table:
             yield f"\n{row.table}, {row.unit}"
             yield _line("workload", "type", "", [*row.cells, "vs best"])
         lead = "-" if row.lead is None else f"{row.lead:.2f}x"
-        figures = [self._figure(name, cell) for name, cell in row.cells.items()]
+        figures = [self._figure(name, cell, row.unit) for name, cell in row.cells.items()]
         yield _line(row.workload, row.dtype, row.measure, [*figures, lead])
 
         costs = {name: cell.mask_seconds for name, cell in row.cells.items()}
@@ -38,9 +38,9 @@ class Table:
             yield ""
             yield from (f"[{number}] {note}" for note, number in self._notes.items())
 
-    def _figure(self, name: str, cell: Cell) -> str:
+    def _figure(self, name: str, cell: Cell, unit: str) -> str:
         if cell.value is not None:
-            return f"{cell.value:.1f}"
+            return f"{cell.value:.{2 if unit == 'TB/s' else 1}f}"
         number = self._notes.setdefault(f"{name}: {cell.reason}", len(self._notes) + 1)
         return f"{'WRONG' if cell.wrong else '-'} [{number}]"
 

@@ -32,6 +32,6 @@ class Row:
         values.pop("portable", None)  # Fulmen's too.
         if own is None or not values:
             return None
-        if self.unit.endswith("FLOP/s"):
+        if self.unit.endswith("/s"):
             return own / max(values.values())
         return min(values.values()) / own

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,8 @@ from fulmen.bench.workloads import Workload
 Call = Callable[[], object]
 
 BACKWARD_FLOPS = 2.5  # As a multiple of the forward pass's.
+
+_DECODE = "Decode (Fulmen and fa3 from shuffled pages, the others from a contiguous cache)"
 
 
 class DeviceLostError(Exception):
@@ -36,7 +39,7 @@ class Runner:
     def speed(self, workload: Workload) -> list[Row]:
         """Checks, then times, each pass. A row that trains records gradients in both."""
         if workload.group == "decode":
-            table, unit, flops_per_unit = "Decode over a contiguous cache", "µs", None
+            table, unit, flops_per_unit = _DECODE, "µs", None
         elif self._device.type == "cpu":
             table, unit, flops_per_unit = "Speed", "GFLOP/s", 1e9
         else:
@@ -63,10 +66,10 @@ class Runner:
             for _, cell in self._entries(row):
                 best = min(cell.round_seconds)
                 cell.value = flops / best / flops_per_unit if flops_per_unit else best * 1e6
-        return rows
+        return [*rows, _bandwidth(rows[0], case)] if workload.group == "decode" else rows
 
     def host_time(self, workload: Workload) -> list[Row]:
-        measures = ("inference", "training")
+        measures = ("inference", "training") if workload.is_training else ("inference",)
         rows = [self._row("Host time of one forward call", "µs", workload, m) for m in measures]
         if (case := self._case(workload, rows)) is None:
             return rows
@@ -153,6 +156,17 @@ class Runner:
                 except RuntimeError:
                     where = f"{contender.name} on {case.workload.name}"
                     raise DeviceLostError(f"{where}: {cell.reason}") from error
+
+
+def _bandwidth(times: Row, case: Case) -> Row:
+    """How fast each contender reads the used part of the cache."""
+    cells = {
+        name: replace(cell, value=cell.value and case.cache_bytes / cell.value / 1e6)
+        for name, cell in times.cells.items()
+    }
+    for cell in cells.values():
+        cell.mask_seconds = None
+    return replace(times, unit="TB/s", measure="TB/s", cells=cells)
 
 
 def _checked_call(

@@ -86,9 +86,12 @@ def select(patterns: Sequence[str], device: str, dtypes: Sequence[str] | None) -
     ]
 
 
-def for_host_time(dtype: str) -> Workload:
+def for_host_time(dtype: str) -> list[Workload]:
     """So little work that the call's time is the host's."""
-    return Workload("tiny", "host", 1, 16, (1, 1), (64, 64), dtype, causal=True)
+    return [
+        Workload("tiny", "host", 1, 16, (1, 1), (64, 64), dtype, causal=True),
+        Workload("tiny-decode", "decode", 1, 16, (1, 1), (64, 64), dtype, page=16),
+    ]
 
 
 def for_memory(device: str, dtype: str) -> list[Workload]:
