@@ -29,6 +29,7 @@ add_library(fulmen_objects OBJECT
   src/gpu/device.cpp
   src/gpu/driver.cpp
   src/gpu/features.cpp
+  src/gpu/forward_pass.cpp
   src/gpu/helper_programs.cpp
   src/gpu/launch.cpp
   src/gpu/masks.cpp

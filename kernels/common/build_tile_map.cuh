@@ -148,6 +148,9 @@ FULMEN_INLINE void map_square(const MapParameters& p, const Head& head, int32_t 
         (~queries.covered >> line & 1) * kShowsSome | (queries.touched >> line & 1) * kHidesSome);
     if (column >= columns) flags = kHidesSome;
     if (p.flags.data) flags = both(flags, p.flags.at(head.sequence, head.index, row, column));
+    if (forms.recent.data && (column + 1) * kCell > head.keys.length - forms.recent.keys) {
+      flags |= kHidesSome;
+    }
     if (forms.blocks.data && (flags & kShowsSome) != 0) {
       flags = both(flags, flags_of(forms.blocks, head, cell_at(row, head.queries.length),
                                    cell_at(column, head.keys.length)));
@@ -162,6 +165,7 @@ FULMEN_INLINE void map_square(const MapParameters& p, const Head& head, int32_t 
   }
   __syncthreads();
 
+  if (p.cache.lengths.data) return;
   const uint32_t of_row = first_row + lane < rows ? any[lane] : 0;
   for (int line = 4 * warp; line < 4 * warp + 4 && first_column + line < columns; ++line) {
     const uint32_t some = ptx::ballot((of_row >> line & 1) != 0);
@@ -183,7 +187,10 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads, 2) void fulmen_build_ti
     const TilePlace place =
         place_of_slot(packed, p.queries, static_cast<int32_t>(rest), slot, kSquare);
     if (place.tokens.empty()) continue;
-    const Head head{place.sequence, index, place.extent, extent_of(packed, p.keys, place.sequence)};
+    const Extent keys = p.cache.lengths.data
+                            ? extent_of(p.cache.keys_of(place.sequence), place.sequence)
+                            : extent_of(packed, p.keys, place.sequence);
+    const Head head{place.sequence, index, place.extent, keys};
     for (int32_t square = part; square < ceil_div(head.keys.length, kSquare); square += p.parts) {
       map_square(p, head, place.tokens.begin / kCell, 32 * square);
     }

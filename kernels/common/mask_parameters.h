@@ -1,6 +1,7 @@
 // The parameters of the kernels that pack boolean tensors and build the tile map.
 #pragma once
 
+#include "common/cache.h"
 #include "common/tile_map.h"
 #include "common/utility_parameters.h"
 
@@ -45,6 +46,7 @@ struct MapParameters {
   TileMap map;
   Packing queries;
   Packing keys;
+  Cache cache;    // If there is one, it tells the keys, and there is no plane by key.
   int32_t batch;  // Of the map: 1 where no form differs along the axis, and so the next.
   int32_t heads;
   int32_t slots;  // Of squares of queries.

@@ -132,6 +132,7 @@ class Consumer {
   FULMEN_INLINE void absorb(const Item& item) {
     keys_.release();
     if (block_ == 0) queries_.release();
+    apply_cache_scale<false>(item, s_);
     if constexpr (kScaleFirst) {
       hooks(item).scale_and_cap(s_, p_.scale);
       hooks(item).add_terms(s_, [&] { add_first_bias(shared_, item); });
@@ -202,6 +203,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_forwar
     if (kConfig.staged_bias) shared.bias_gates.initialize(1, 4 * kConsumers);
     shared.queue.initialize((kConfig.staged_bias ? 3 : 2) + 4 * kConsumers);
   }
+  if constexpr (kScaledCache) shared.codes.fill(p.cached.code, kConfig.threads());
   ptx::publish_barriers();
 
   const int warp = ptx::warp();

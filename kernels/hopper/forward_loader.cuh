@@ -2,9 +2,11 @@
 #pragma once
 
 #include "common/cells.cuh"
+#include "common/long_sequences.cuh"
 #include "common/mask.cuh"
 #include "common/softmax.cuh"
 #include "hopper/bias.cuh"
+#include "hopper/cache_loader.cuh"
 #include "hopper/forward_values.cuh"
 
 namespace fulmen::hopper::forward {
@@ -14,6 +16,8 @@ constexpr Features kFeatures = kConfig.features;
 constexpr bool kMapped = kFeatures.mapped;
 constexpr bool kEightBit = kConfig.eight_bit;
 constexpr bool kPacked = kConfig.packed;
+constexpr bool kCached = kConfig.cache != CacheKind::kNone;
+constexpr bool kScaledCache = kConfig.cache == CacheKind::kEightBit;
 constexpr int kConsumers = kConfig.consumers;
 constexpr int kQueryTile = kConfig.query_tile();
 constexpr int kKeyTile = kConfig.key_tile;
@@ -24,8 +28,17 @@ static_assert(!kMapped || kKeyTile % kCell == 0);
 // The next item is asked for this many key blocks before the loader runs out of them.
 constexpr int kLookahead = 2;
 
+template <bool kPresent>
+struct CachedHead {};
+template <>
+struct CachedHead<true> {
+  CachedKeys cached_keys;
+  float k_scale;
+  float v_scale;
+};
+
 // One tile of queries of one head.
-struct alignas(16) Item {
+struct alignas(16) Item : CachedHead<kCached> {
   Extent queries;
   Extent keys;
   Band band;
@@ -89,12 +102,13 @@ struct Shared : Staging<kConfig.staged_output>, BiasStaging<kConfig.staged_bias>
   Block blocks[kConfig.kv_stages];
   float k_scales[kConfig.kv_stages];
   float v_scales[kConfig.kv_stages];
+  CodeTable<kElement> codes;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 // Queries that see nothing get one block past the last key, which loads as zeros.
 FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach reach) {
-  constexpr int kAlignment = kEightBit ? kKeyTile : kFeatures.has_hooks() ? 32 : 1;
+  constexpr int kAlignment = kEightBit || kCached ? kKeyTile : kFeatures.has_hooks() ? 32 : 1;
   [[maybe_unused]] const bool is_blind = reach.any.empty();
   if constexpr (kMapped) {
     const Span cells = cells_of(reach.any);
@@ -102,7 +116,8 @@ FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach r
     item.blocks = greater(item.cells_in(p.features.map.any).count_in<kBlockCells>(cells), 1);
     reach.any.begin = 0;
   } else {
-    reach.any.begin &= -kAlignment;
+    reach.any.begin =
+        kCached ? reach.any.begin / kAlignment * kAlignment : reach.any.begin & -kAlignment;
     item.first_key = is_blind ? round_up(item.keys.length, kAlignment) : reach.any.begin;
     item.blocks = kAlignment > 1 && is_blind ? 1 : greater(ceil_div(reach.any.size(), kKeyTile), 1);
   }
@@ -111,26 +126,42 @@ FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach r
                                               (reach.all.end - reach.any.begin) / kKeyTile};
 }
 
-// Turns tickets into items, and loads their queries.
-FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
+FULMEN_INLINE Extent find_keys(const ForwardParameters& p, int32_t sequence, int32_t /*head*/,
+                               CachedHead<false>& /*none*/) {
+  return extent_of(kPacked, p.geometry.keys, sequence);
+}
+
+FULMEN_INLINE Extent find_keys(const ForwardParameters& p, int32_t sequence, int32_t head,
+                               CachedHead<true>& found) {
+  const CachedKeys keys = p.cached.cache.keys_of(sequence);
+  found.cached_keys = keys;
+  if constexpr (kScaledCache) {
+    found.k_scale = p.cached.rows.k_scales.at(sequence, head / p.geometry.group);
+    found.v_scale = p.cached.rows.v_scales.at(sequence, head / p.geometry.group);
+  }
+  return extent_of(keys, sequence);
+}
+
+// Turns tickets into items, and loads their queries. place_of(batch, slot) gives a tile of those.
+FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Tickets& tickets,
+                            const Sections& sections, const auto& place_of) {
   const Geometry& geometry = p.geometry;
   Ring queries(shared.q, shared.q_gates);
   Scheduler scheduler(shared.queue);
-  scheduler.run(p.tickets, [&](uint32_t ticket) {
+  scheduler.run(tickets, [&](uint32_t ticket) {
     const uint32_t slices = kConfig.sliced ? p.slices : 1;
-    Sections::Job job = p.sections.job(ticket / slices);
+    Sections::Job job = sections.job(ticket / slices);
     job.unit = unit_in_turn(kConfig.staged_bias, p.features.terms.biases[0],
                             geometry.queries.sequences, geometry.heads, job.unit);
-    const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
-    const TilePlace tile =
-        place_of_slot(kPacked, geometry.queries, job.unit / geometry.heads, slot, kQueryTile);
+    const int slot = static_cast<int>(sections.ranks) - 1 - job.rank;
+    const TilePlace tile = place_of(job.unit / geometry.heads, slot);
     if (tile.tokens.empty()) return;
 
     Item& item = scheduler.draft();
     item.head = job.unit % geometry.heads;
     item.first_query = tile.tokens.begin;
     item.queries = tile.extent;
-    item.keys = extent_of(kPacked, geometry.keys, tile.sequence);
+    item.keys = find_keys(p, tile.sequence, job.unit % geometry.heads, item);
     item.band = geometry.band.resolve(item.queries.length, item.keys.length);
     item.sequence = tile.sequence;
     item.slice = static_cast<int>(ticket % slices);
@@ -140,6 +171,21 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
       load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});
     });
   });
+}
+
+FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
+  if constexpr (kCached && kPacked) {
+    const LongSequences<kQueryTile> sequences(p.geometry.queries, p.cached.short_queries);
+    Sections sections = p.sections;
+    sections.ranks = sequences.slots(p.sections.ranks);
+    const Tickets tickets{p.tickets.counter, p.tickets.count / p.sections.ranks * sections.ranks};
+    schedule(p, shared, tickets, sections,
+             [&](int /*batch*/, int slot) { return sequences.place_of(slot); });
+  } else {
+    schedule(p, shared, p.tickets, p.sections, [&](int batch, int slot) {
+      return place_of_slot(kPacked, p.geometry.queries, batch, slot, kQueryTile);
+    });
+  }
 }
 
 // Calls load(item, first_key) for each block of each item. K, V and the bias each have a warp, so
@@ -168,6 +214,27 @@ FULMEN_INLINE Place<kPacked> place_of_keys(const ForwardParameters& p, const Ite
   return {item.keys, item.head / p.geometry.group, key};
 }
 
+template <bool kValues>
+FULMEN_INLINE void load_block(const ForwardParameters& p, Shared& /*shared*/, auto& ring,
+                              const Place<kPacked>& place, const CachedHead<false>& /*none*/) {
+  load_next(ring, kValues ? p.v : p.k, place);
+}
+
+template <bool kValues, int kColumns, int kStages>
+FULMEN_INLINE void load_block(const ForwardParameters& p, Shared& shared,
+                              Ring<Tile<kKeyTile, kColumns>, kStages>& ring,
+                              const Place<kPacked>& place, const CachedHead<true>& head) {
+  const CacheLoader<kElement, kValues, kKeyTile, kColumns, kStages> loader(
+      ring, p.cached, {head.cached_keys, place.head, place.token, place.column});
+  if (kScaledCache && p.cached.has_codes) {
+    loader.gather_codes(shared.codes);
+  } else if (!kScaledCache && ptx::any(loader.suits_tma(p.box_rows))) {
+    loader.load_boxes(kValues ? p.v : p.k, p.box_rows);
+  } else {
+    loader.gather();
+  }
+}
+
 FULMEN_INLINE void load_keys(const ForwardParameters& p, Shared& shared) {
   Ring ring(shared.k, shared.k_gates);
   for_each_block<true>(p, shared, [&](const Item& item, int key) {
@@ -183,7 +250,7 @@ FULMEN_INLINE void load_keys(const ForwardParameters& p, Shared& shared) {
       ring.claim();
       if (ptx::elect()) shared.k_scales[ring.stage()] = scale;
     }
-    load_next(ring, p.k, place);
+    load_block<false>(p, shared, ring, place, item);
   });
 }
 
@@ -192,7 +259,7 @@ FULMEN_INLINE void load_values(const ForwardParameters& p, Shared& shared) {
   for_each_block<false>(p, shared, [&](const Item& item, int key) {
     Place<kPacked> place = place_of_keys(p, item, key);
     place.column = item.first_column();
-    if constexpr (!kEightBit) return load_next(ring, p.v, place);
+    if constexpr (!kEightBit) return load_block<true>(p, shared, ring, place, item);
 
     // A block past the last key has no tile, and any other serves it.
     const int first = kPacked ? first_slot(item.keys.start, item.sequence, kKeyTile) : 0;

@@ -33,6 +33,15 @@ FULMEN_INLINE void store(const ForwardParameters& p, Staging<false>& /*none*/, i
   store_rows<uint16_t>(p.out, place, out);
 }
 
+// `item` is a template's, since only one of a cache has the scales.
+template <bool kValues>
+FULMEN_INLINE void apply_cache_scale(const auto& item, auto& sums) {
+  if constexpr (kScaledCache) {
+    const float scale = kValues ? item.v_scale : item.k_scale;
+    sums.for_each([&](int /*row*/, int /*n*/, float& x) { x = ptx::rounded_product(x, scale); });
+  }
+}
+
 // Afterwards every lane is done with the item.
 FULMEN_INLINE void write_output(const ForwardParameters& p, Shared& shared, const Item& item,
                                 int warp_row, Sums& o, RowTotal (&totals)[2]) {
@@ -40,6 +49,7 @@ FULMEN_INLINE void write_output(const ForwardParameters& p, Shared& shared, cons
                              item.first_column()};
   const bool is_empty[2] = {totals[0].is_empty(), totals[1].is_empty()};
   normalise<kFeatures>(o, totals, p.features, item.head);
+  apply_cache_scale<true>(item, o);
   if constexpr (kFeatures.wide) {
     o.for_each([&](int row, int /*n*/, float& x) { x = is_empty[row] ? 0.0F : x; });
     store_rows<float>(p.out, place, o);

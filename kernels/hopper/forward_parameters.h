@@ -1,6 +1,7 @@
 // What the host tells the forward kernel: when it compiles it, and when it launches it.
 #pragma once
 
+#include "common/cache_parameters.h"
 #include "common/features.h"
 #include "common/schedule.h"
 #include "common/tensor_map.h"
@@ -18,6 +19,7 @@ struct ForwardConfig {
   Features features;
   bool eight_bit;  // q, k and v are e4m3, and `element` is the type of the output.
   bool sliced;     // V may be wider, and each slice of v_dim columns is an item of its own.
+  CacheKind cache;
 
   int consumers;  // Warpgroups, each with 64 queries.
   int key_tile;
@@ -67,6 +69,9 @@ struct ForwardParameters {
   BlockScales q_scales;
   BlockScales k_scales;
   BlockScales v_scales;
+
+  CacheParameters cached;
+  int32_t box_rows;  // Of the maps of a cache, or 0 if it has none.
 };
 
 }  // namespace fulmen::hopper

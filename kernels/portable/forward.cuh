@@ -7,9 +7,11 @@
 
 #include "common/cells.cuh"
 #include "common/hooks.cuh"
+#include "common/long_sequences.cuh"
 #include "common/mask.cuh"
 #include "portable/fma.cuh"
 #include "portable/forward_parameters.h"
+#include "portable/key_loader.cuh"
 
 namespace fulmen::portable::forward {
 
@@ -21,6 +23,8 @@ constexpr int kBands = kConfig.bands;
 constexpr int kQueryTile = kConfig.query_tile();
 constexpr int kKeyTile = kConfig.key_tile;
 constexpr int kStages = kConfig.stages;
+constexpr bool kCached = kConfig.cache != CacheKind::kNone;
+constexpr bool kScaledCache = kConfig.cache == CacheKind::kEightBit;
 static_assert(!kConfig.sliced || kStages == 1);
 static_assert(!kFeatures.has_hooks() || kKeyTile == 32 || kKeyTile == kCell);
 
@@ -43,6 +47,7 @@ struct Shared {
   Tile<kElement, kKeyTile, kConfig.v_dim> v[kStages];
   Item item;  // Here it takes no registers from the main loop.
   Head head;  // Only with hooks.
+  KeyLoader<kElement, kConfig.cache, kConfig.warps> loader;
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
@@ -52,12 +57,16 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item, Head& head)
   const uint32_t slices = kConfig.sliced ? p.v_slices : 1;
   const Sections::Job job = p.sections.job(blockIdx.x / slices);
   const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
-  const TilePlace tile = place_of_slot(is_packed(geometry), geometry.queries,
-                                       job.unit / geometry.heads, slot, kQueryTile);
+  const TilePlace tile =
+      kCached && is_packed(geometry)
+          ? LongSequences<kQueryTile>(geometry.queries, p.cached.short_queries).place_of(slot)
+          : place_of_slot(!kCached && is_packed(geometry), geometry.queries,
+                          job.unit / geometry.heads, slot, kQueryTile);
   if (tile.tokens.empty()) return false;
 
   item.queries = tile.extent;
-  const Extent keys = extent_of(is_packed(geometry), geometry.keys, tile.sequence);
+  const Extent keys = kCached ? extent_of(p.cached.cache.keys_of(tile.sequence), tile.sequence)
+                              : extent_of(is_packed(geometry), geometry.keys, tile.sequence);
   item.band = geometry.band.resolve(item.queries.length, keys.length);
   item.head = job.unit % geometry.heads;
   item.first_query = tile.tokens.begin;
@@ -96,16 +105,18 @@ class Attender {
         compute_sliced_products(key);
       } else if constexpr (kStages == 1) {
         // V arrives during the product with K, and the next K during the product with V.
-        finish_loads<kThreads>();
+        finish_loads(shared_.k[0]);
         load_values(0, key);
         compute_products(0);
-        finish_loads<kThreads>();
+        finish_loads(shared_.v[0]);
         if (next < end) load_keys(0, next);
       } else {
-        finish_loads<kThreads>();
+        finish_loads(shared_.k[stage], shared_.v[stage]);
         if (next < end) load_keys(stage ^ 1, next), load_values(stage ^ 1, next);
         compute_products(stage);
       }
+      UNROLLED
+      for (int band = 0; band < kBands; ++band) shared_.loader.scale_products(s_[band]);
       if constexpr (kFeatures.has_terms()) apply_terms(key);
       if (!item.unmasked.covers({key, key + kKeyTile})) mask(key);
       if constexpr (kFeatures.mapped) apply_forms(key);
@@ -122,10 +133,14 @@ class Attender {
                          item.first_query, column);
   }
   FULMEN_INLINE void load_keys(int stage, int key, int column = 0) const {
-    start_load<kThreads>(shared_.k[stage], shared_.item.k, key, column);
+    shared_.loader.start<false>(p_.cached, shared_.k[stage], shared_.item.k, key, column);
   }
   FULMEN_INLINE void load_values(int stage, int key) const {
-    start_load<kThreads>(shared_.v[stage], shared_.item.v, key);
+    shared_.loader.start<true>(p_.cached, shared_.v[stage], shared_.item.v, key, 0);
+  }
+  // `tiles` are those of K and V among them.
+  FULMEN_INLINE void finish_loads(auto&... tiles) const {
+    shared_.loader.finish(p_.cached, tiles...);
   }
 
   FULMEN_INLINE auto cells(const CellPlane& plane) const {
@@ -183,7 +198,11 @@ class Attender {
       load_queries(column);
       load_keys(0, key, column);
       if (column == 0) load_values(0, key);
-      finish_loads<kThreads>();
+      if (kScaledCache && column == 0) {
+        finish_loads(shared_.k[0], shared_.v[0]);
+      } else {
+        finish_loads(shared_.k[0]);
+      }
       add_product_with_transpose(s_, shared_.q, warp_row_, shared_.k[0]);
     }
   }
@@ -260,6 +279,7 @@ class Attender {
       } else {
         o.scale_rows({ptx::reciprocal(totals[0].sum), ptx::reciprocal(totals[1].sum)});
       }
+      shared_.loader.scale_output(o);
       UNROLLED
       for (int i = 0; i < o.kSize; ++i) o.x[i] = of_keys[i / 2 % 2].is_empty() ? 0.0F : o.x[i];
       store_band(out.from(first_query, item.first_column), o);
@@ -293,6 +313,7 @@ extern "C" __global__ __launch_bounds__(
   auto& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.item = item;
   if (kFeatures.has_hooks() && threadIdx.x == 0) shared.head = head;
+  shared.loader.prepare(p.cached, head.sequence, item.head / p.geometry.group, item.first_column);
   sync_block<kThreads>();
   Attender(p, shared).run();
 }

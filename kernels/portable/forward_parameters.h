@@ -1,6 +1,7 @@
 // What the host tells the forward kernel: when it compiles it, and when it launches it.
 #pragma once
 
+#include "common/cache_parameters.h"
 #include "common/features.h"
 #include "common/geometry.h"
 #include "common/schedule.h"
@@ -18,14 +19,15 @@ struct ForwardConfig {
   int key_tile;
   int stages;           // Of K and V: 1 or 2.
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
+  CacheKind cache = CacheKind::kNone;
   Features features = {};
 
   constexpr int query_tile() const { return warps * bands * 16; }
   constexpr int threads() const { return warps * 32; }
   constexpr int shared_bytes() const {
     const int elements = query_tile() * qk_dim + stages * key_tile * (qk_dim + v_dim);
-    // The rest is for what the block knows of its work.
-    return elements * bytes_of(element) + 256;
+    // The rest is for what the block knows of its work, and for the values of 8-bit codes.
+    return elements * bytes_of(element) + (cache == CacheKind::kEightBit ? 768 : 256);
   }
 };
 
@@ -42,6 +44,7 @@ struct ForwardParameters {
   float scale_before_mask;
   float scale_in_exponent;
   FeatureParameters features;
+  CacheParameters cached;
 };
 
 }  // namespace fulmen::portable

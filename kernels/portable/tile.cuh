@@ -3,22 +3,13 @@
 
 #include "common/fragment.cuh"
 #include "common/geometry.h"
+#include "common/opaque.cuh"
 #include "ptx/global.cuh"
 #include "ptx/sync.cuh"
-#include "ptx/wgmma.cuh"  // For pin() alone.
 
 namespace fulmen::portable {
 
 constexpr int kBandRows = 16;
-
-// The compiler would compute what follows from the thread's number once, and keep it in registers
-// across the main loop. There are none to spare, and computing it again takes a few instructions.
-FULMEN_INLINE uint32_t opaque_thread() {
-  uint32_t thread = threadIdx.x;
-  ptx::pin(thread);
-  return thread;
-}
-FULMEN_INLINE int opaque_lane() { return static_cast<int>(opaque_thread() % 32); }
 
 // Rows are cut into slabs of eight 16-byte chunks. Within a slab, chunk c is stored at
 // c XOR (row % 8), so that eight rows of one column lie in different banks.

@@ -190,7 +190,7 @@ class Block {
 
   FULMEN_INLINE void add_held_bias(Scores& s, int band) const {
     const auto& tile = shared().bias;
-    const int lane = portable::opaque_lane();
+    const int lane = opaque_lane();
     const uint32_t start = tile.address(warp_query() + lane % 16, warp_key() / 8 + lane / 16);
     Operand<kWarpKeys> bias;
     UNROLLED

@@ -44,6 +44,20 @@ Features features_of(const Problem& p) {
   return features;
 }
 
+CacheKind cache_kind_of(const Problem& p) {
+  if (!p.has_cache()) return CacheKind::kNone;
+  return is_eight_bit(p.kv_dtype) ? CacheKind::kEightBit : CacheKind::kPlain;
+}
+
+const char* name_of(CacheKind kind) {
+  constexpr std::array kNames{"", "-cache", "-cache8"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
+std::string source_of(CacheKind kind) {
+  return concat("fulmen::CacheKind{", static_cast<int>(kind), "}");
+}
+
 std::string name_of(const Features& f) {
   constexpr std::array kAlibi{"", "-alibi", "-alibi_sqrt"};
   constexpr std::array kBiasNames{"-bias", "-bias2", "-relative"};

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/eight_bit.h"
+#include "common/cache_parameters.h"
 #include "common/features.h"
 #include "problem/problem.hpp"
 
@@ -24,11 +24,15 @@ Element result_element_of(const Problem& problem);
 
 Features features_of(const Problem& problem);
 
+CacheKind cache_kind_of(const Problem& problem);
+
 // For a program's name, as "-mapped-softcap".
 std::string name_of(const Features& features);
+const char* name_of(CacheKind kind);
 
 // For a program's source: an initialiser.
 std::string source_of(const Features& features);
+std::string source_of(CacheKind kind);
 
 // The combinations that the tests compile: each feature alone, and all that go together at once.
 std::vector<Features> sample_features(bool backward);

@@ -13,7 +13,8 @@ T* at(void* memory, size_t offset) {
 
 bool forms_differ_along(const Problem& p, int axis) {
   return p.key_ranges.strides[axis] != 0 || p.hidden_queries.strides[axis] != 0 ||
-         p.mask.strides[axis] != 0 || p.blocks.strides[axis] != 0;
+         p.mask.strides[axis] != 0 || p.blocks.strides[axis] != 0 ||
+         p.recent_mask.strides[axis] != 0;
 }
 
 }  // namespace
@@ -80,7 +81,8 @@ void PackedTensor::pack(const MaskKernels& kernels, const void* data, void* memo
 
 MaskMap::MaskMap(const Problem& problem)
     : problem_(problem),
-      batch_(forms_differ_along(problem, 0) ? problem.batch : 1),
+      keys_(problem.has_cache() ? lesser(problem.keys, problem.most_keys) : problem.keys),
+      batch_(problem.has_cache() || forms_differ_along(problem, 0) ? problem.batch : 1),
       heads_(forms_differ_along(problem, 1) ? problem.heads : 1) {}
 
 int64_t MaskMap::slots(int32_t tokens, int32_t tile) const {
@@ -118,12 +120,13 @@ void MaskMap::build(const MaskKernels& kernels, const fulmen_arguments& argument
   const int64_t rows = squares * batch_ * heads_;
   // The host does not know how many keys a packed sequence has, so parts may find no work.
   const int64_t enough = int64_t{kernels.device->multiprocessors} * 32;
-  const int64_t parts = clamp<int64_t>(enough / rows, 1, any_.pitch);
+  const int64_t parts = clamp<int64_t>(enough / rows, 1, greater(any_.pitch, 1));
   const MapParameters parameters{.forms = forms(arguments, memory),
                                  .flags = mask_.flags(memory),
                                  .map = planes(memory),
                                  .queries = problem_.query_packing(arguments),
                                  .keys = problem_.key_packing(arguments),
+                                 .cache = problem_.cache(arguments),
                                  .batch = batch_,
                                  .heads = heads_,
                                  .slots = static_cast<int32_t>(squares),

@@ -54,6 +54,7 @@ class Operand {
     const fulmen_layout* scales = nullptr;
     int32_t scale_block = 0;
     Repacking repacking = Repacking::kAsNeeded;
+    bool is_cache = false;
   };
   // Their pointers in one run, and where their sequences lie.
   struct Data {

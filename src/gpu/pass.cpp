@@ -31,6 +31,11 @@ Pass::Pass(const Problem& description, Abilities abilities)
          ", but CUDA device ", device_.ordinal, " (", device_.name, ") has ",
          device_.multiprocessors, " multiprocessors, and attention needs at least one.");
   }
+  if (problem().has_cache() && is_present(problem().weights)) {
+    fail(FULMEN_UNSUPPORTED,
+         "weights is present, but the GPU kernels do not compute the weights over a cache. The "
+         "CPU does.");
+  }
   if (problem().has_cache()) appender_.emplace(problem(), device_, q_, !tidies());
   if (problem().is_mapped() && has_work()) map_.emplace(problem());
   if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
@@ -109,7 +114,7 @@ Operand::Parts Pass::parts_of_keys() const {
   const Problem& p = problem();
   if (p.has_cache()) {
     const bool stays = has_aligned_cache(p) || !has_work();
-    return {"k", p.k, &p.k_tail, nullptr, 0, stays ? kNever : kAlways};
+    return {"k", p.k, &p.k_tail, nullptr, 0, stays ? kNever : kAlways, true};
   }
   const auto repacking = abilities_.eight_bit ? kNever : kAsNeeded;
   return {"k", p.k, &p.k_tail, &p.k_scales, p.k_scale_block, repacking};
@@ -118,7 +123,7 @@ Operand::Parts Pass::parts_of_keys() const {
 Operand::Parts Pass::parts_of_values() const {
   const Problem& p = problem();
   const Operand::Parts keys = parts_of_keys();
-  if (p.has_cache()) return {"v", p.v, nullptr, nullptr, 0, keys.repacking};
+  if (p.has_cache()) return {"v", p.v, nullptr, nullptr, 0, keys.repacking, true};
   return {"v", p.v, nullptr, &p.v_scales, p.v_scale_block, keys.repacking};
 }
 

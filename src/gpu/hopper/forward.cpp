@@ -1,5 +1,8 @@
 // Plans and launches the forward kernel.
 
+#include <numeric>
+
+#include "gpu/forward_pass.hpp"
 #include "gpu/hopper/pass.hpp"
 #include "gpu/hopper/programs.hpp"
 
@@ -17,16 +20,16 @@ BlockScales scales_of(const fulmen_layout& layout, const float* data, int32_t bl
           strides[2] == 0 ? 0 : static_cast<int32_t>(layout.shape[2] - 1)};
 }
 
-class Forward final : public Pass {
+class Forward final : public gpu::ForwardPass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description, {.eight_bit = takes_eight_bits(description)}),
+      : ForwardPass(description, {.eight_bit = takes_eight_bits(description)}),
         config_(forward_config(problem())),
         program_(program_of(config_)),
         slices_(ceil_div(problem().v_dim, config_.v_dim)) {
     if (!has_work()) return;
     const Problem& p = problem();
-    const int64_t tiles = slots(p.queries, config_.query_tile());
+    const int64_t tiles = query_slots(config_.query_tile());
     tickets_ = countable({p.batch, p.heads, tiles, slices_}, "tiles of queries");
     if (config_.eight_bit) {
       key_slots_ = static_cast<int32_t>(slots(p.keys, kTransposedKeys));
@@ -45,18 +48,29 @@ class Forward final : public Pass {
   }
 
  private:
-  void load_kernels(const gpu::DeviceScope& scope) const override {
+  void load_forward(const gpu::DeviceScope& scope) const override {
     kernel_ = gpu::load_kernel(scope, program_, "fulmen_forward", config_.threads(), kSharedBytes);
     if (!config_.eight_bit) return;
     transpose_ =
         gpu::load_kernel(scope, program_, "fulmen_forward_transpose", 2 * config_.v_dim, 0);
   }
 
-  void attend(const fulmen_arguments& a, uint32_t* counter) const override {
+  // Of the maps of K and V, or 0 if the cache is gathered row by row. A box must start where the
+  // swizzle's pattern does, at a multiple of 8 rows.
+  int box_rows() const {
+    const Problem& p = problem();
+    if (config_.cache == CacheKind::kEightBit || k().is_split()) return 0;
+    if (!is_present(p.page_table)) return config_.key_tile;
+    const auto rows = static_cast<int>(std::gcd<int64_t>(p.k.shape[kToken], config_.key_tile));
+    return rows % 8 == 0 ? rows : 0;
+  }
+
+  void forward(const fulmen_arguments& a, uint32_t* counter) const override {
+    const int rows = box_rows();
     ForwardParameters parameters{
         .q = map_of(q(), a.q, a.workspace, config_.query_tile()),
-        .k = map_of(k(), a.k, a.workspace, config_.key_tile),
-        .v = config_.eight_bit ? TensorMap{} : map_of(v(), a.v, a.workspace, config_.key_tile),
+        .k = rows == 0 ? TensorMap{} : map_of(k(), a.k, a.workspace, rows),
+        .v = rows == 0 || config_.eight_bit ? TensorMap{} : map_of(v(), a.v, a.workspace, rows),
         .out_map =
             config_.staged_output ? map_of(out(), a.out, a.workspace, kWarpRows) : TensorMap{},
         .out = out().kernels(a.out, a.workspace),
@@ -74,7 +88,9 @@ class Forward final : public Pass {
         .key_slots = key_slots_,
         .q_scales = {},
         .k_scales = {},
-        .v_scales = {}};
+        .v_scales = {},
+        .cached = cache_parameters(a),
+        .box_rows = rows};
     if (config_.eight_bit) {
       const Problem& p = problem();
       parameters.values = v().kernels(a.v, a.workspace);

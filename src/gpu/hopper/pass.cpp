@@ -66,8 +66,9 @@ bool takes_eight_bits(const Problem& p) {
     return layout.unaligned == 0 && layout.shape[kDim] % 16 == 0 && layout.shape[kDim] <= 256 &&
            layout.strides[kDim] == 1 && std::all_of(layout.strides, layout.strides + kDim, suits);
   };
-  const auto is_even = [](const fulmen_layout& scales, int32_t block, int32_t tile) {
-    return scales.strides[2] == 0 || block % tile == 0;
+  // How many blocks there are depends on the longest sequence.
+  const auto is_even = [&](const fulmen_layout& scales, int32_t block, int32_t tile) {
+    return (scales.strides[2] == 0 && p.batch_invariant == 0) || block % tile == 0;
   };
   const std::array others{&p.row_max, &p.row_sum, &p.weights, &p.q_tail};
   return p.dtype == FULMEN_FLOAT8_E4M3 && !p.is_backward() && !p.has_cache() &&

@@ -28,6 +28,7 @@ struct Structure {
   bool bias_suits_tma = false;
   bool eight_bit = false;
   bool sliced = false;
+  CacheKind cache = CacheKind::kNone;
 };
 
 Structure structure_of(const Problem& problem) {
@@ -56,7 +57,8 @@ bool loads_biases(const Structure& structure) {
 
 // A third consumer leaves each 160 registers, which hold scores, weights and an O of 64 columns.
 int most_consumers(const Structure& structure) {
-  return structure.dims.v <= 64 && !structure.features.has_hooks() && !structure.eight_bit ? 3 : 2;
+  const bool has_eight_bits = structure.eight_bit || structure.cache == CacheKind::kEightBit;
+  return structure.dims.v <= 64 && !structure.features.has_hooks() && !has_eight_bits ? 3 : 2;
 }
 
 // Three consumers hide the exponentials better and run a fifth faster, but their taller tile wastes
@@ -86,6 +88,7 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
       .features = structure.features,
       .eight_bit = structure.eight_bit,
       .sliced = structure.sliced,
+      .cache = structure.cache,
       .consumers = consumers,
       .key_tile = 128,
       .q_stages = 1,
@@ -187,7 +190,12 @@ ForwardConfig forward_config(const Problem& problem) {
     structure.bias_suits_tma = false;
   }
   structure.sliced = problem.v_dim > structure.dims.v;
-  const bool three = most_consumers(structure) == 3 && fills_three_consumers(problem);
+  structure.cache = gpu::cache_kind_of(problem);
+  // Tiles decide the order of the sums, so then they must not follow from lengths or packing.
+  const bool is_invariant = problem.batch_invariant != 0;
+  if (is_invariant) structure.bias_suits_tma = false;
+  const bool three =
+      most_consumers(structure) == 3 && (is_invariant || fills_three_consumers(problem));
   return forward_config(structure, !is_fusable(problem.scale), three ? 3 : 2);
 }
 
@@ -201,12 +209,14 @@ BackwardConfig backward_config(const Problem& problem) {
 
 gpu::Program program_of(const ForwardConfig& c) {
   return {concat(name_of("forward", c), c.eight_bit ? "-e4m3" : "", c.sliced ? "-sliced" : "",
-                 c.scale_first ? "-scale-first" : "", "-", c.query_tile(), "x", c.key_tile),
+                 gpu::name_of(c.cache), c.scale_first ? "-scale-first" : "", "-", c.query_tile(),
+                 "x", c.key_tile),
           source_of("forward", "ForwardConfig", c, ", .scale_first = ", c.scale_first,
                     ", .features = ", gpu::source_of(c.features), ", .eight_bit = ", c.eight_bit,
-                    ", .sliced = ", c.sliced, ", .consumers = ", c.consumers,
-                    ", .key_tile = ", c.key_tile, ", .q_stages = ", c.q_stages,
-                    ", .kv_stages = ", c.kv_stages, ", .staged_output = ", c.staged_output),
+                    ", .sliced = ", c.sliced, ", .cache = ", gpu::source_of(c.cache),
+                    ", .consumers = ", c.consumers, ", .key_tile = ", c.key_tile,
+                    ", .q_stages = ", c.q_stages, ", .kv_stages = ", c.kv_stages,
+                    ", .staged_output = ", c.staged_output),
           kArch};
 }
 
@@ -273,6 +283,30 @@ std::vector<gpu::Program> sample_programs(bool whole) {
            {kBf16, {512, 256}, false, false, {}, false, false, true},
            {kBf16, {512, 256}, true, false, mapped, false, false, true}}) {
     programs.push_back(program_of(forward_config(structure, false, 2)));
+  }
+  return programs;
+}
+
+std::vector<gpu::Program> sample_cache_programs(bool whole) {
+  std::vector<gpu::Program> programs;
+  std::vector<Features> samples = gpu::sample_features(false);
+  samples.insert(samples.begin(), Features{});
+  const std::array<HeadDims, 5> dims{
+      {kHeadDims[0], kHeadDims[1], kHeadDims[2], kHeadDims[3], {512, 256}}};
+  for (size_t row = 0; row < samples.size(); ++row) {
+    for (size_t i = 0; i < 4 * dims.size(); ++i) {
+      if (!whole && (row == 0 ? i >= dims.size() && i % 3 != 0 : i != row * 7 % 20)) continue;
+      const size_t form = i / dims.size();
+      const bool packed = form % 2 == 0;
+      const Features& features = samples[row];
+      Structure structure{i % 2 == 0 ? Element::kBfloat16 : Element::kFloat16,
+                          dims[i % dims.size()], packed, !features.mapped && i % 3 == 2, features};
+      structure.sliced = structure.dims.qk == 512;
+      structure.bias_suits_tma =
+          !packed && !structure.sliced && features.biases[0] == BiasType::kBfloat16;
+      structure.cache = form < 2 ? CacheKind::kPlain : CacheKind::kEightBit;
+      programs.push_back(program_of(forward_config(structure, false, most_consumers(structure))));
+    }
   }
   return programs;
 }

@@ -1,22 +1,22 @@
 // Plans and launches the forward kernel.
 
-#include "gpu/pass.hpp"
+#include "gpu/forward_pass.hpp"
 #include "gpu/portable/plan.hpp"
 #include "gpu/portable/programs.hpp"
 
 namespace fulmen::portable {
 namespace {
 
-class Forward final : public gpu::Pass {
+class Forward final : public gpu::ForwardPass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description),
+      : ForwardPass(description),
         config_(forward_config(structure_of(problem()), device())),
         program_(program_of(config_, device())),
         v_slices_(ceil_div(problem().v_dim, config_.v_dim)) {
     if (!has_work()) return;
     const Problem& p = problem();
-    const int64_t tiles = slots(p.queries, config_.query_tile());
+    const int64_t tiles = query_slots(config_.query_tile());
     blocks_ = countable({p.batch, p.heads, tiles, v_slices_}, "tiles of queries");
     // Two waves of blocks in the last section let all SMs end together.
     const int64_t wave = int64_t{multiprocessors()} * config_.resident_blocks;
@@ -29,12 +29,12 @@ class Forward final : public gpu::Pass {
   }
 
  private:
-  void load_kernels(const gpu::DeviceScope& scope) const override {
+  void load_forward(const gpu::DeviceScope& scope) const override {
     kernel_ = gpu::load_kernel(scope, program_, "fulmen_portable_forward", config_.threads(),
                                config_.shared_bytes());
   }
 
-  void attend(const fulmen_arguments& a, uint32_t* /*counter*/) const override {
+  void forward(const fulmen_arguments& a, uint32_t* /*counter*/) const override {
     const float scale = problem().scale;
     const bool is_fused = is_fusable(scale) && !config_.features.has_terms();
     const ForwardParameters parameters{.q = q().kernels(a.q, a.workspace),
@@ -47,7 +47,8 @@ class Forward final : public gpu::Pass {
                                        .v_slices = v_slices_,
                                        .scale_before_mask = is_fused ? 1.0F : scale,
                                        .scale_in_exponent = is_fused ? scale : 1.0F,
-                                       .features = feature_parameters(a)};
+                                       .features = feature_parameters(a),
+                                       .cached = cache_parameters(a)};
     gpu::launch(kernel_, blocks_, a.stream, &parameters);
   }
 

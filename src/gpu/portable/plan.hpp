@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/cache_parameters.h"
 #include "common/features.h"
 #include "gpu/device.hpp"
 #include "plan/plan.hpp"
@@ -21,8 +22,9 @@ struct SizedProgram {
 
 // What a program is compiled for, besides the type, the head dims and the device.
 struct Options {
-  Features features;
+  Features features{};
   bool deterministic = false;
+  CacheKind cache = CacheKind::kNone;
 };
 
 // Every program that a plan with these options can ask for on such a device. Needs no GPU.

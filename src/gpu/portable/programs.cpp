@@ -58,7 +58,7 @@ constexpr auto kBackward32 = std::to_array<BackwardConfig>({
     {{}, 128, 128,   true,     4,     1,      16,      1,         32,     false,        1},
 });
 
-// Hooks need registers, and so get smaller tiles of scores.
+// Hooks and caches need registers, and so get smaller tiles of scores.
 constexpr auto kHookedForward16 = std::to_array<ForwardConfig>({
     //    qk    v  sliced  warps  bands  keys  stages  resident
     {{},  64,  64,  false,     4,     2,   64,      2,        2},
@@ -109,6 +109,7 @@ Config choose(std::span<const Config> table, const Structure& structure,
   for (Config config : table) {
     config.element = structure.element;
     config.features = structure.options.features;
+    if constexpr (requires { config.cache; }) config.cache = structure.options.cache;
     const bool is_wide_enough =
         config.sliced || (structure.qk_dim <= config.qk_dim && structure.v_dim <= config.v_dim);
     const bool has_registers = config.bands == 1 || biases_of(config.features) == 0;
@@ -145,7 +146,7 @@ Structure structure_of(const Problem& problem) {
   return {gpu::element_of(problem),
           problem.qk_dim,
           problem.v_dim,
-          {gpu::features_of(problem), problem.deterministic != 0}};
+          {gpu::features_of(problem), problem.deterministic != 0, gpu::cache_kind_of(problem)}};
 }
 
 ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device) {
@@ -153,8 +154,9 @@ ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProper
   using Table = std::span<const ForwardConfig>;
   const Table plain = is_fp32 ? Table(kForward32) : kForward16;
   const Table hooked = is_fp32 ? Table(kHookedForward32) : kHookedForward16;
-  ForwardConfig config =
-      choose(structure.options.features.has_hooks() ? hooked : plain, structure, device);
+  const Options& options = structure.options;
+  const bool is_hooked = options.features.has_hooks() || options.cache != CacheKind::kNone;
+  ForwardConfig config = choose(is_hooked ? hooked : plain, structure, device);
   if (biases_of(config.features) > 1) config.key_tile = kColumnsWithBiases;
   // From sm_100 on, ptxas 13.0 needs a few more registers for 128 keys than a thread has.
   if (device.major >= 10 && config.v_dim == 256) config.key_tile = lesser(config.key_tile, 96);
@@ -175,10 +177,10 @@ BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProp
 }
 
 gpu::Program program_of(const ForwardConfig& c, const gpu::DeviceProperties& device) {
-  return {name_of("forward", c, c.query_tile(), c.key_tile),
+  return {name_of("forward", c, c.query_tile(), c.key_tile) + gpu::name_of(c.cache),
           source_of("forward", "ForwardConfig", c, ", .warps = ", c.warps, ", .bands = ", c.bands,
-                    ", .key_tile = ", c.key_tile, ", .stages = ", c.stages,
-                    ", .resident_blocks = ", c.resident_blocks),
+                    ", .key_tile = ", c.key_tile, ", .stages = ", c.stages, ", .resident_blocks = ",
+                    c.resident_blocks, ", .cache = ", gpu::source_of(c.cache)),
           gpu::arch_of(device)};
 }
 
@@ -205,7 +207,8 @@ std::vector<SizedProgram> all_programs(const gpu::DeviceProperties& device,
     for (int qk_dim = 64; qk_dim <= kMaxHeadDim; qk_dim += 64) {
       for (int v_dim = 64; v_dim <= kMaxHeadDim; v_dim += 64) {
         add(forward_config({element, qk_dim, v_dim, options}, device));
-        add(backward_config({element, qk_dim, v_dim, options}, device));
+        if (options.cache == CacheKind::kNone)
+          add(backward_config({element, qk_dim, v_dim, options}, device));
       }
     }
   }

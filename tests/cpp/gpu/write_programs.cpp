@@ -15,6 +15,14 @@ int main() {
   for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024})) {
     programs.push_back(sized.program);
   }
+  for (const auto& program : fulmen::hopper::sample_cache_programs(false))
+    programs.push_back(program);
+  for (const auto cache : {fulmen::CacheKind::kPlain, fulmen::CacheKind::kEightBit}) {
+    for (const auto& sized :
+         fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024}, {.cache = cache})) {
+      programs.push_back(sized.program);
+    }
+  }
   for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
   for (const auto program : {fulmen::gpu::append_program, fulmen::gpu::copy_program,
                              fulmen::gpu::masks_program, fulmen::gpu::rows_program}) {
