@@ -83,6 +83,9 @@ struct RecentMask {
     const Span covered =
         intersect({head.keys.length - keys, head.keys.length}, {first_key, first_key + 32});
     uint32_t seen = ~0U;
+#ifdef __CUDACC_RTC__
+#pragma unroll 1  // Every kernel with a tile map holds several copies.
+#endif
     for (int32_t key = covered.begin; key < covered.end; ++key) {
       if (!shows(head, query, key)) seen &= ~(1U << (key - first_key));
     }

@@ -3,7 +3,14 @@
 namespace fulmen::gpu {
 
 ForwardPass::ForwardPass(const Problem& description, Abilities abilities)
-    : Pass(description, abilities) {}
+    : Pass(description, abilities) {
+  const Problem& p = problem();
+  if (!has_work() || !p.has_cache() || !p.is_packed()) return;
+  short_queries_ = decode::most_queries(p, device());
+  if (short_queries_ == 0) return;
+  decoder_.emplace(p, device(), short_queries_);
+  decoder_offset_ = reserve({static_cast<int64_t>(decoder_->workspace_bytes())});
+}
 
 int64_t ForwardPass::query_slots(int tile) const {
   const Problem& p = problem();
@@ -22,10 +29,21 @@ CacheParameters ForwardPass::cache_parameters(const fulmen_arguments& a) const {
           .short_queries = short_queries_};
 }
 
-void ForwardPass::load_kernels(const DeviceScope& scope) const { load_forward(scope); }
+std::string ForwardPass::kernel_name(const Program& program) const {
+  if (!decoder_) return program.name;
+  return concat(program.name, ", and decode for up to ", short_queries_, " queries");
+}
+
+void ForwardPass::load_kernels(const DeviceScope& scope) const {
+  load_forward(scope);
+  if (decoder_) decoder_->load(scope);
+}
 
 void ForwardPass::attend(const fulmen_arguments& a, uint32_t* counter) const {
   forward(a, counter);
+  if (!decoder_) return;
+  decoder_->launch({query_rows(a), cache_rows(a), out().kernels(a.out, a.workspace), statistics(a)},
+                   a, static_cast<char*>(a.workspace) + decoder_offset_, counter);
 }
 
 }  // namespace fulmen::gpu

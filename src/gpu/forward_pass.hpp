@@ -2,6 +2,9 @@
 // and leave the short sequences of a packed batch to the decode kernel.
 #pragma once
 
+#include <optional>
+
+#include "gpu/decode/decoder.hpp"
 #include "gpu/pass.hpp"
 
 namespace fulmen::gpu {
@@ -17,12 +20,16 @@ class ForwardPass : public Pass {
   // The slots of their tiles of queries, for one head of one batch entry. At least 1.
   int64_t query_slots(int tile) const;
   CacheParameters cache_parameters(const fulmen_arguments& arguments) const;
+  // For the summary: the program's name, and whether the decode kernel runs too.
+  std::string kernel_name(const Program& program) const;
 
  private:
   void load_kernels(const DeviceScope& scope) const final;
   void attend(const fulmen_arguments& arguments, uint32_t* counter) const final;
 
   int32_t short_queries_ = 0;
+  std::optional<decode::Decoder> decoder_;
+  size_t decoder_offset_ = 0;
 };
 
 }  // namespace fulmen::gpu

@@ -43,7 +43,7 @@ class Forward final : public gpu::ForwardPass {
 
   PlanSummary summary() const override {
     const char* values = repacked().empty() ? "v" : "v, ";
-    return {"hopper", program_.name, config_.eight_bit ? values + repacked() : repacked(),
+    return {"hopper", kernel_name(program_), config_.eight_bit ? values + repacked() : repacked(),
             config_.query_tile(), config_.key_tile};
   }
 

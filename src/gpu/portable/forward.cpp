@@ -25,7 +25,7 @@ class Forward final : public gpu::ForwardPass {
   }
 
   PlanSummary summary() const override {
-    return {"portable", program_.name, repacked(), config_.query_tile(), config_.key_tile};
+    return {"portable", kernel_name(program_), repacked(), config_.query_tile(), config_.key_tile};
   }
 
  private:
