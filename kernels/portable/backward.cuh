@@ -363,14 +363,12 @@ class Worker {
   Accumulator<kColumns> gradient_[kBands];
 };
 
-extern "C" __global__
-__launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backward(
-    const __grid_constant__ BackwardParameters p) {
+FULMEN_INLINE void differentiate(const BackwardParameters& p, uint32_t number) {
   auto& shared = ptx::dynamic_shared<Shared>();
   Item item;
   int32_t sequence;
   const bool has_item =
-      find_item(p, kConfig.ordered ? shared.order.draw_ticket(p) : blockIdx.x, item, sequence);
+      find_item(p, kConfig.ordered ? shared.order.draw_ticket(p) : number, item, sequence);
   if (kConfig.ordered && threadIdx.x == 0) {
     shared.order.begin(p);
     if (!has_item) shared.order.end();
@@ -386,6 +384,13 @@ __launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backwa
   } else {
     Worker<false>(p, shared).run();
   }
+}
+
+extern "C" __global__
+__launch_bounds__(kThreads, kConfig.resident_blocks) void fulmen_portable_backward(
+    const __grid_constant__ BackwardParameters p) {
+  for_each_item<kConfig.looping, kThreads>(p.blocks,
+                                           [&](uint32_t number) { differentiate(p, number); });
 }
 
 }  // namespace fulmen::portable::backward

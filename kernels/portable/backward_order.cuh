@@ -19,7 +19,8 @@ class Order {
 
   // Takes the place of the block's number. All threads call it.
   FULMEN_INLINE uint32_t draw_ticket(const BackwardParameters& p) {
-    if (threadIdx.x == 0) ticket_ = ptx::count_and_wrap(p.counter, gridDim.x - 1);
+    if (threadIdx.x == 0)
+      ticket_ = ptx::count_and_wrap(p.counter, (kConfig.looping ? p.blocks : gridDim.x) - 1);
     sync_block<kConfig.threads()>();
     return ticket_;
   }

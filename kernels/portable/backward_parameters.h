@@ -23,6 +23,7 @@ struct BackwardConfig {
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
   bool vector_atomics = false;
   bool ordered = false;  // Key tiles add to dQ in a fixed order.
+  bool looping = false;  // There are fewer blocks than items.
   Features features = {};
 
   constexpr int key_tile() const { return pairs * bands * 16; }

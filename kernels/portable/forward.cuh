@@ -51,11 +51,11 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
 
-// Returns false if the block's slot holds no queries.
-FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item, Head& head) {
+// Returns false if the item's slot holds no queries.
+FULMEN_INLINE bool find_item(const ForwardParameters& p, uint32_t number, Item& item, Head& head) {
   const Geometry& geometry = p.geometry;
   const uint32_t slices = kConfig.sliced ? p.v_slices : 1;
-  const Sections::Job job = p.sections.job(blockIdx.x / slices);
+  const Sections::Job job = p.sections.job(number / slices);
   const int slot = static_cast<int>(p.sections.ranks) - 1 - job.rank;
   const TilePlace tile =
       kCached && is_packed(geometry)
@@ -70,7 +70,7 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, Item& item, Head& head)
   item.band = geometry.band.resolve(item.queries.length, keys.length);
   item.head = job.unit % geometry.heads;
   item.first_query = tile.tokens.begin;
-  item.first_column = static_cast<int>(blockIdx.x % slices) * kConfig.v_dim;
+  item.first_column = static_cast<int>(number % slices) * kConfig.v_dim;
   item.k = Window<kElement>::of(p.k, keys, item.head / geometry.group);
   item.v = Window<kElement>::of(p.v, keys, item.head / geometry.group).from(0, item.first_column);
   const Reach reach = reach_of(has_ranges(geometry), geometry, item.band, tile.extent, tile.tokens);
@@ -303,19 +303,23 @@ class Attender {
   Accumulator<kConfig.v_dim> o_[kBands];
 };
 
-extern "C" __global__ __launch_bounds__(
-    kThreads,
-    kConfig.resident_blocks) void fulmen_portable_forward(const __grid_constant__ ForwardParameters
-                                                              p) {
+FULMEN_INLINE void attend(const ForwardParameters& p, uint32_t number) {
   Item item;
   Head head;
-  if (!find_item(p, item, head)) return;
+  if (!find_item(p, number, item, head)) return;
   auto& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.item = item;
   if (kFeatures.has_hooks() && threadIdx.x == 0) shared.head = head;
   shared.loader.prepare(p.cached, head.sequence, item.head / p.geometry.group, item.first_column);
   sync_block<kThreads>();
   Attender(p, shared).run();
+}
+
+extern "C" __global__ __launch_bounds__(
+    kThreads,
+    kConfig.resident_blocks) void fulmen_portable_forward(const __grid_constant__ ForwardParameters
+                                                              p) {
+  for_each_item<kConfig.looping, kThreads>(p.items, [&](uint32_t number) { attend(p, number); });
 }
 
 }  // namespace fulmen::portable::forward

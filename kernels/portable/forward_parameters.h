@@ -20,6 +20,7 @@ struct ForwardConfig {
   int stages;           // Of K and V: 1 or 2.
   int resident_blocks;  // That registers and shared memory must leave room for, on one SM.
   CacheKind cache = CacheKind::kNone;
+  bool looping = false;  // There are fewer blocks than items.
   Features features = {};
 
   constexpr int query_tile() const { return warps * bands * 16; }
@@ -45,6 +46,7 @@ struct ForwardParameters {
   float scale_in_exponent;
   FeatureParameters features;
   CacheParameters cached;
+  uint32_t items;
 };
 
 }  // namespace fulmen::portable

@@ -93,6 +93,20 @@ FULMEN_INLINE void finish_loads() {
   sync_block<kThreads>();
 }
 
+// Calls work(number) for the block's item or, if kLooping, for its share of all `count`.
+template <bool kLooping, int kThreads>
+FULMEN_INLINE void for_each_item(uint32_t count, const auto& work) {
+  if constexpr (kLooping) {
+    ROLLED
+    for (uint32_t number = blockIdx.x; number < count; number += gridDim.x) {
+      work(number);
+      finish_loads<kThreads>();  // Shared memory is then free for the next.
+    }
+  } else {
+    work(blockIdx.x);
+  }
+}
+
 // A warp writes one band to the top left of a window.
 template <Element kElement, int kColumns>
 FULMEN_INLINE void store_band(const Window<kElement>& to, const Accumulator<kColumns>& band) {

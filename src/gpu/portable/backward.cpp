@@ -77,7 +77,7 @@ class Backward final : public gpu::Pass {
                                         .blocks = blocks_,
                                         .features = feature_parameters(a)};
     gpu::launch(prepare_, records_, a.stream, &parameters);
-    gpu::launch(main_, blocks_, a.stream, &parameters);
+    gpu::launch(main_, grid_of(config_, blocks_, multiprocessors()), a.stream, &parameters);
     gpu::launch(finish_, records_, a.stream, &parameters);
   }
 

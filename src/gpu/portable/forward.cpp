@@ -17,7 +17,7 @@ class Forward final : public gpu::ForwardPass {
     if (!has_work()) return;
     const Problem& p = problem();
     const int64_t tiles = query_slots(config_.query_tile());
-    blocks_ = countable({p.batch, p.heads, tiles, v_slices_}, "tiles of queries");
+    items_ = countable({p.batch, p.heads, tiles, v_slices_}, "tiles of queries");
     // Two waves of blocks in the last section let all SMs end together.
     const int64_t wave = int64_t{multiprocessors()} * config_.resident_blocks;
     sections_ = make_sections(int64_t{p.batch} * p.heads, p.group(), tiles,
@@ -48,14 +48,15 @@ class Forward final : public gpu::ForwardPass {
                                        .scale_before_mask = is_fused ? 1.0F : scale,
                                        .scale_in_exponent = is_fused ? scale : 1.0F,
                                        .features = feature_parameters(a),
-                                       .cached = cache_parameters(a)};
-    gpu::launch(kernel_, blocks_, a.stream, &parameters);
+                                       .cached = cache_parameters(a),
+                                       .items = items_};
+    gpu::launch(kernel_, grid_of(config_, items_, multiprocessors()), a.stream, &parameters);
   }
 
   ForwardConfig config_;
   gpu::Program program_;
   int32_t v_slices_;
-  uint32_t blocks_ = 0;
+  uint32_t items_ = 0;
   Sections sections_{};
   mutable gpu::Kernel kernel_;
 };

@@ -25,6 +25,7 @@ struct Options {
   Features features{};
   bool deterministic = false;
   CacheKind cache = CacheKind::kNone;
+  bool looping = false;  // Multiprocessors are to stay free.
 };
 
 // Every program that a plan with these options can ask for on such a device. Needs no GPU.

@@ -58,7 +58,7 @@ constexpr auto kBackward32 = std::to_array<BackwardConfig>({
     {{}, 128, 128,   true,     4,     1,      16,      1,         32,     false,        1},
 });
 
-// Hooks and caches need registers, and so get smaller tiles of scores.
+// Hooks, caches and loops over items need registers, and so get smaller tiles of scores.
 constexpr auto kHookedForward16 = std::to_array<ForwardConfig>({
     //    qk    v  sliced  warps  bands  keys  stages  resident
     {{},  64,  64,  false,     4,     2,   64,      2,        2},
@@ -103,12 +103,17 @@ int biases_of(const Features& features) {
       features.biases, [](BiasType type) { return type != BiasType::kNone; }));
 }
 
+bool needs_registers(const Options& options) {
+  return options.features.has_hooks() || options.cache != CacheKind::kNone || options.looping;
+}
+
 template <class Config>
 Config choose(std::span<const Config> table, const Structure& structure,
               const gpu::DeviceProperties& device) {
   for (Config config : table) {
     config.element = structure.element;
     config.features = structure.options.features;
+    config.looping = structure.options.looping;
     if constexpr (requires { config.cache; }) config.cache = structure.options.cache;
     const bool is_wide_enough =
         config.sliced || (structure.qk_dim <= config.qk_dim && structure.v_dim <= config.v_dim);
@@ -126,7 +131,7 @@ std::string name_of(const char* pass, const Config& config, int query_tile, int 
   constexpr std::array kElements{"fp16", "bf16", "fp32"};
   return concat("portable-", pass, "-", kElements[static_cast<size_t>(config.element)], "-d",
                 config.qk_dim, "-", config.v_dim, config.sliced ? "-sliced-" : "-", query_tile, "x",
-                key_tile, gpu::name_of(config.features));
+                key_tile, gpu::name_of(config.features), config.looping ? "-looping" : "");
 }
 
 template <class Config, class... Fields>
@@ -135,7 +140,7 @@ std::string source_of(const char* pass, const char* type, const Config& config,
   return concat("#include \"portable/", pass, "_parameters.h\"\nconstexpr fulmen::portable::", type,
                 " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
                 "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
-                ", .sliced = ", config.sliced, fields...,
+                ", .sliced = ", config.sliced, fields..., ", .looping = ", config.looping,
                 ", .features = ", gpu::source_of(config.features), "};\n#include \"portable/", pass,
                 ".cuh\"\n");
 }
@@ -146,7 +151,8 @@ Structure structure_of(const Problem& problem) {
   return {gpu::element_of(problem),
           problem.qk_dim,
           problem.v_dim,
-          {gpu::features_of(problem), problem.deterministic != 0, gpu::cache_kind_of(problem)}};
+          {gpu::features_of(problem), problem.deterministic != 0, gpu::cache_kind_of(problem),
+           problem.free_multiprocessors != 0}};
 }
 
 ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device) {
@@ -154,9 +160,8 @@ ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProper
   using Table = std::span<const ForwardConfig>;
   const Table plain = is_fp32 ? Table(kForward32) : kForward16;
   const Table hooked = is_fp32 ? Table(kHookedForward32) : kHookedForward16;
-  const Options& options = structure.options;
-  const bool is_hooked = options.features.has_hooks() || options.cache != CacheKind::kNone;
-  ForwardConfig config = choose(is_hooked ? hooked : plain, structure, device);
+  ForwardConfig config =
+      choose(needs_registers(structure.options) ? hooked : plain, structure, device);
   if (biases_of(config.features) > 1) config.key_tile = kColumnsWithBiases;
   // From sm_100 on, ptxas 13.0 needs a few more registers for 128 keys than a thread has.
   if (device.major >= 10 && config.v_dim == 256) config.key_tile = lesser(config.key_tile, 96);
@@ -165,7 +170,7 @@ ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProper
 
 BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProperties& device) {
   std::span<const BackwardConfig> table = kBackward16;
-  if (structure.options.features.has_hooks()) table = kHookedBackward16;
+  if (needs_registers(structure.options)) table = kHookedBackward16;
   if (structure.element == Element::kFloat32) table = kBackward32;
   BackwardConfig config = choose(table, structure, device);
   if (biases_of(config.features) > 1)

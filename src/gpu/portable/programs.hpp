@@ -22,6 +22,12 @@ Structure structure_of(const Problem& problem);
 ForwardConfig forward_config(const Structure& structure, const gpu::DeviceProperties& device);
 BackwardConfig backward_config(const Structure& structure, const gpu::DeviceProperties& device);
 
+// The blocks that are launched for that many items.
+template <class Config>
+uint32_t grid_of(const Config& config, uint32_t items, int32_t multiprocessors) {
+  return config.looping ? lesser<uint32_t>(items, multiprocessors * config.resident_blocks) : items;
+}
+
 gpu::Program program_of(const ForwardConfig& config, const gpu::DeviceProperties& device);
 gpu::Program program_of(const BackwardConfig& config, const gpu::DeviceProperties& device);
 

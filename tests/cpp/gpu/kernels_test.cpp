@@ -103,6 +103,10 @@ TEST(Kernels, HopperProgramsWithFeaturesCompileWithoutSpillsOrLostPerformance) {
   expect_clean_compiles(programs);
 }
 
+TEST(Kernels, HopperProgramsWithCachesCompileWithoutSpillsOrLostPerformance) {
+  expect_clean_compiles(hopper::sample_cache_programs(compiles_all()));
+}
+
 TEST(Kernels, WideHopperProgramsCompileWithoutSpillsOrLostPerformance) {
   expect_clean_compiles(hopper::sample_wide_programs());
 }
@@ -121,6 +125,12 @@ std::vector<portable::Options> portable_options() {
   for (const Features& features : gpu::sample_features(false)) {
     options.push_back({features, options.size() % 2 == 0});
   }
+  for (const CacheKind cache : {CacheKind::kPlain, CacheKind::kEightBit}) {
+    options.push_back({.cache = cache});
+    options.push_back({.features = {.mapped = true, .softcap = true}, .cache = cache});
+  }
+  options.push_back({.looping = true});
+  options.push_back({.deterministic = true, .looping = true});
   return options;
 }
 
@@ -161,11 +171,13 @@ TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
   const auto options = portable_options();
   const bool all = compiles_all();
   std::vector<gpu::Program> programs;
-  for (size_t turn = 0; turn < (all ? options.size() * devices.size() : 12); ++turn) {
+  for (size_t turn = 0; turn < options.size() * (all ? devices.size() : 1); ++turn) {
     auto choices =
         portable::all_programs(devices[(all ? turn / options.size() : turn) % devices.size()],
                                options[turn % options.size()]);
-    const char* pass = turn % 2 == 0 ? "-backward-" : "-forward-";
+    const char* pass = turn % 2 == 0 && options[turn % options.size()].cache == CacheKind::kNone
+                           ? "-backward-"
+                           : "-forward-";
     std::erase_if(choices, [&](const portable::SizedProgram& x) {
       return x.program.name.find(all ? "portable-" : pass) == std::string::npos;
     });
