@@ -1,9 +1,7 @@
 #include "cpu/append.hpp"
 
-#include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
 
 #include "common/eight_bit.h"
@@ -12,42 +10,6 @@
 
 namespace fulmen::cpu {
 namespace {
-
-// The finite magnitudes of an 8-bit type, rising, and their codes.
-class Ladder {
- public:
-  constexpr explicit Ladder(EightBit type) : is_tapered_(type == EightBit::kHiFloat8) {
-    for (uint32_t code = 0; code < 0x80; ++code) {
-      const uint32_t bits = bf16_bits_of(type, code);
-      if (bits < eight_bit::kInfinityBits) steps_[count_++] = {bits << 16, code};
-    }
-    std::sort(steps_.begin(), steps_.begin() + count_);
-  }
-
-  // It saturates. Ties go to the even code or, as HiFloat8 defines, away from zero.
-  uint8_t nearest(float x) const {
-    if (std::isnan(x)) return is_tapered_ ? 0x80 : 0x7f;
-    const float size = std::abs(x);
-    const Step* above = std::lower_bound(steps_.data() + 1, steps_.data() + count_ - 1,
-                                         Step{std::bit_cast<uint32_t>(size), 0});
-    const float middle =
-        (std::bit_cast<float>(above[-1].first) + std::bit_cast<float>(above->first)) / 2;
-    const bool rises = size == middle ? is_tapered_ || above->second % 2 == 0 : size > middle;
-    const uint32_t code = above[rises ? 0 : -1].second;
-    const bool has_sign = std::signbit(x) && !(is_tapered_ && code == 0);
-    return static_cast<uint8_t>(has_sign ? code | 0x80 : code);
-  }
-
- private:
-  using Step = std::pair<uint32_t, uint32_t>;  // The magnitude's bits in fp32, and its code.
-
-  bool is_tapered_;
-  int32_t count_ = 0;
-  std::array<Step, 0x80> steps_{};
-};
-
-constexpr std::array kLadders{Ladder(EightBit::kE4m3), Ladder(EightBit::kE5m2),
-                              Ladder(EightBit::kHiFloat8)};
 
 // new_k, new_k_tail or new_v, and where it goes.
 struct Part {
@@ -105,9 +67,10 @@ class Appender {
     if (!is_eight_bit(part.to.dtype)) {
       return kernels_.store({row.data(), 0}, nullptr, {&to, 1, part.to.dtype, dim, part.to.stride});
     }
-    const Ladder& ladder = kLadders[part.to.dtype - FULMEN_FLOAT8_E4M3];
+    const auto type = static_cast<EightBit>(part.to.dtype - FULMEN_FLOAT8_E4M3);
     for (int32_t d = 0; d < dim; ++d) {
-      to[d * part.to.stride] = std::byte{ladder.nearest(row[d] / scale)};
+      to[d * part.to.stride] =
+          static_cast<std::byte>(code_of(type, std::bit_cast<uint32_t>(row[d] / scale)));
     }
   }
 

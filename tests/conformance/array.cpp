@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 namespace fulmen::conformance {
 namespace {
@@ -120,6 +122,36 @@ void Array::fill(const std::function<double(Index)>& value) {
 void Array::assign(const Values& values) {
   size_t next = 0;
   fill([&](Index /*index*/) { return values.at(next++); });
+}
+
+int64_t Array::place_of(Index index) const {
+  return std::inner_product(index.begin(), index.end(), strides_.begin(), origin_);
+}
+
+void Array::narrow(int axis, int64_t first, int64_t count) {
+  origin_ += first * strides_.at(axis);
+  shape_.at(axis) = count;
+  if (dtype_ != FULMEN_BIT || origin_ % 8 == 0) return;
+  const Values kept = values();
+  *this = Array(dtype_, shape_);
+  assign(kept);
+}
+
+void Array::narrowed(Index index, const std::function<void()>& body) {
+  const int64_t origin = std::exchange(origin_, place_of(index));
+  const Index shape = std::exchange(shape_, {1, 1, shape_[2], shape_[3]});
+  body();
+  origin_ = origin;
+  shape_ = shape;
+}
+
+double Array::at(Index index) const { return load(dtype_, bytes_.data(), place_of(index)); }
+
+void Array::set(Index index, double value) { store(dtype_, bytes_.data(), place_of(index), value); }
+
+void Array::copy_element(const Array& from, Index index) {
+  const int64_t size = bits_of_type(dtype_) / 8;
+  std::copy_n(&from.bytes_.at(place_of(index) * size), size, &bytes_.at(place_of(index) * size));
 }
 
 Values Array::values() const {

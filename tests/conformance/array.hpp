@@ -38,6 +38,16 @@ class Array {
   // Gives the axis stride 0.
   void broadcast(int axis) { strides_.at(axis) = 0; }
 
+  // Leaves it only `count` positions of the axis, from `first` on.
+  void narrow(int axis, int64_t first, int64_t count);
+  // Calls `body` while it has only that position on each of the first two axes.
+  void narrowed(Index index, const std::function<void()>& body);
+
+  double at(Index index) const;
+  void set(Index index, double value);
+  // From an array of the same layout, bit for bit. The elements must be whole bytes.
+  void copy_element(const Array& from, Index index);
+
   Values values() const;
   // Whether the memory between the elements is as it began.
   bool padding_is_untouched() const;
@@ -50,9 +60,10 @@ class Array {
   const Index& shape() const { return shape_; }
   fulmen_layout layout(int rank = 4) const;
   float* floats() { return static_cast<float*>(data()); }
-  void* data() { return bytes_.data() + origin_ * bits_of_type(dtype_) / 8; }
+  void* data() { return is_present() ? &bytes_[origin_ * bits_of_type(dtype_) / 8] : nullptr; }
 
  private:
+  int64_t place_of(Index index) const;
   template <class Visit>
   void for_each(const Visit& visit) const;
 

@@ -60,6 +60,18 @@ std::span<const Field> fields() {
       FIELD(position_offsets, 1, kInput),
       FIELD(sinks, 1, kInput),
       FIELD(dropout_seed, 1, kInput),
+      FIELD(page_table, 2, kInput),
+      FIELD(new_k, 4, kInput),
+      FIELD(new_k_tail, 4, kInput),
+      FIELD(new_v, 4, kInput),
+      FIELD(rotary_cos, 2, kInput),
+      FIELD(rotary_sin, 2, kInput),
+      FIELD(rotary_positions, 1, kInput),
+      FIELD(cache_lengths, 1, kMask),
+      FIELD(cache_starts, 1, kMask),
+      FIELD(page_offsets, 1, kMask),
+      FIELD(new_offsets, 1, kMask),
+      FIELD(recent_mask, 4, kMask),
       FIELD(q_offsets, 1, kMask),
       FIELD(k_offsets, 1, kMask),
       FIELD(q_lengths, 1, kMask),
@@ -114,7 +126,16 @@ fulmen_problem Attention::map_problem() const {
   p.q = q.layout();
   p.k = k.layout();
   p.v = v.layout();
+  if (c.cache.v_in_k) {
+    p.v = p.k;
+    p.v.shape[3] = c.v_dim;
+    p.v_in_k = 1;
+  }
   p.out = out.layout();
+  p.page_table = page_table.layout(2);
+  p.new_k = new_k.layout();
+  p.new_v = new_v.layout();
+  p.cache_counting = c.cache.counting;
   for (const Field& field : fields()) {
     if (field.role == Field::kMask) p.*field.layout = (this->*field.array).layout(field.rank);
   }
@@ -139,7 +160,8 @@ fulmen_problem Attention::problem(fulmen_pass pass) const {
   fulmen_problem p = map_problem();
   p.pass = pass;
   for (const Field& field : fields()) {
-    if (is_passed(field, c, pass)) p.*field.layout = (this->*field.array).layout(field.rank);
+    const Array& array = this->*field.array;
+    if (is_passed(field, c, pass) && array.is_present()) p.*field.layout = array.layout(field.rank);
   }
   p.left = c.left;
   p.right = c.right;
@@ -157,6 +179,11 @@ fulmen_problem Attention::problem(fulmen_pass pass) const {
   p.k_scale_block = c.k_scales.block;
   p.v_scale_block = c.v_scales.block;
   if (pass == FULMEN_BACKWARD) p.dout_scale_block = c.dout_scales.block;
+  p.rotary_column = c.rotary.column;
+  p.rotary_interleaved = c.rotary.interleaved ? 1 : 0;
+  p.rotary_same_position = c.rotary.same_position ? 1 : 0;
+  p.batch_invariant = c.batch_invariant && pass == FULMEN_FORWARD ? 1 : 0;
+  p.free_multiprocessors = c.free_multiprocessors;
   return p;
 }
 
@@ -165,6 +192,7 @@ fulmen_arguments Attention::arguments(fulmen_pass pass) {
   for (const Field& field : fields()) {
     if (is_passed(field, c, pass)) field.point(a, (this->*field.array).data());
   }
+  if (c.cache.v_in_k) a.v = a.k;
   if (!c.has_seed_tensor) {
     a.seed = c.dropout_seed;
     a.seed_offset = c.dropout_offset;

@@ -36,7 +36,7 @@ struct Attention {
 
   Case c;
   fulmen_parallel_for parallel_for = nullptr;
-  Array q, k, v, dout, dlse;
+  Array q, k, v, dout, dlse;  // With v_in_k, v is absent.
   Array out, lse, row_max, row_sum, dq, dk, dv;
   Array q_offsets, k_offsets, q_lengths, k_lengths, key_ranges;
   Array hidden_queries, mask, blocks, block_bits;
@@ -45,7 +45,10 @@ struct Attention {
   Array weights, dbias, dbias2, drelative_bias, dsinks;
   Array q_tail, k_tail, dq_tail, dk_tail;
   Array q_scales, k_scales, v_scales, dout_scales;
+  Array recent_mask, cache_lengths, cache_starts, page_table, page_offsets;
+  Array new_k, new_k_tail, new_v, new_offsets, rotary_cos, rotary_sin, rotary_positions;
   std::vector<uint8_t> tile_map;
+  int32_t status = 0;  // As a GPU left it, if the case has a fault.
 };
 
 // One tensor, and its places in the C structs.

@@ -98,17 +98,47 @@ void print_dropout_and_types(std::ostream& text, const Case& c) {
   print_form(text, "dout_scales", c.dout_scales);
 }
 
+void print_serving(std::ostream& text, const Case& c) {
+  print_form(text, "recent_mask", c.recent_mask);
+  if (c.recent_mask.dtype != FULMEN_ABSENT) text << " over " << c.recent_keys;
+  if (c.free_multiprocessors != 0) text << ", " << c.free_multiprocessors << " SMs free";
+  const CacheForm& cache = c.cache;
+  if (!cache.is_present) return;
+  text << ", " << kTypeNames.at(c.kv_dtype()) << " cache "
+       << kPagingNames.at(static_cast<size_t>(cache.paging)) << " counting "
+       << kCountingNames.at(cache.counting);
+  if (cache.page_size != 0) text << ", pages of " << cache.page_size;
+  print_list(text, "cached keys", cache.keys);
+  print_list(text, "cache_starts", cache.starts);
+  if (cache.new_tokens) text << ", new tokens " << *cache.new_tokens;
+  print_list(text, "new_offsets", cache.new_offsets);
+  if (c.rotary.pairs > 0) {
+    text << ", " << kTypeNames.at(c.rotary.dtype) << " rotary of " << c.rotary.pairs
+         << " pairs from " << c.rotary.column;
+  }
+  print_list(text, "rotary_positions", c.rotary.positions);
+  if (cache.fault == Fault::kNone) return;
+  text << ", bad " << kFaultNames.at(static_cast<size_t>(cache.fault)) << " in " << cache.spoilt;
+}
+
 }  // namespace
 
 std::vector<Sequence> Case::sequences() const {
   std::vector<Sequence> all;
-  for (int n = 0; n < batch && !is_packed(); ++n) all.push_back({n, n, 0, queries, 0, keys});
-  for (int n = 0; n + 1 < std::ssize(q_offsets); ++n) {
+  for (int n = 0; n < (is_packed() ? std::ssize(q_offsets) - 1 : batch); ++n) {
     const auto length = [n](const auto& offsets, const auto& lengths) {
       return lengths.empty() ? offsets.at(n + 1) - offsets.at(n) : lengths.at(n);
     };
-    all.push_back({n, 0, q_offsets[n], length(q_offsets, q_lengths), k_offsets.at(n),
-                   length(k_offsets, k_lengths)});
+    Sequence& sequence =
+        all.emplace_back(is_packed() ? Sequence{n, 0, q_offsets[n], length(q_offsets, q_lengths)}
+                                     : Sequence{n, n, 0, queries, 0, keys, n});
+    if (cache.is_present) {
+      sequence.keys = cache.keys.at(n);
+      sequence.key_batch = n;
+    } else if (is_packed()) {
+      sequence.first_key = k_offsets.at(n);
+      sequence.keys = length(k_offsets, k_lengths);
+    }
   }
   return all;
 }
@@ -128,10 +158,17 @@ std::ostream& operator<<(std::ostream& text, const Case& c) {
   print_masks(text, c);
   print_terms(text, c);
   print_dropout_and_types(text, c);
+  print_serving(text, c);
   for (const auto& [is_set, name] : {std::pair{c.has_dlse, "dlse"},
                                      {c.has_tile_map, "tile map apart"},
                                      {c.has_sinks, "sinks"},
                                      {c.has_dsinks, "dsinks"},
+                                     {c.cache.shares_pages, "shared pages"},
+                                     {c.cache.heads_first, "heads first"},
+                                     {c.cache.v_in_k, "v in k"},
+                                     {c.rotary.interleaved, "interleaved"},
+                                     {c.rotary.same_position, "same position"},
+                                     {c.batch_invariant, "batch-invariant"},
                                      {c.from_lse, "from lse"},
                                      {!c.has_backward(), "forward only"},
                                      {c.deterministic, "deterministic"},

@@ -13,12 +13,16 @@ namespace fulmen::conformance {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+constexpr double kShiftFactor = 32;  // What q's first channel holds, with a score_shift.
 constexpr fulmen_bound kCausal{FULMEN_BOTTOM_RIGHT, 0};
 // In the order of their enums.
 inline constexpr std::array kTypeNames{"",     "fp16", "bf16", "fp32", "int32", "int64",
                                        "bool", "bit",  "e4m3", "e5m2", "hif8"};
 inline constexpr std::array kLookNames{"cells", "documents", "padding", "noise"};
 inline constexpr std::array kBiasValuesNames{"noise", "inf", "lowest", "huge"};
+inline constexpr std::array kPagingNames{"contiguous", "table", "list"};
+inline constexpr std::array kCountingNames{"old", "all", "last_page"};
+inline constexpr std::array kFaultNames{"none", "length", "page", "position"};
 inline constexpr std::array kDtypes{FULMEN_FLOAT32, FULMEN_FLOAT16, FULMEN_BFLOAT16};
 
 // What the forward pass writes beside out. With kNone there is no backward pass.
@@ -85,6 +89,45 @@ struct ScaleForm {
   bool is_short = false;  // Packed sequences only: the longest outruns the blocks.
 };
 
+enum class Paging { kNone, kTable, kList };
+
+// A value that is out of range. The CPU must refuse the run. A GPU must report it, and get the
+// other sequences right.
+enum class Fault { kNone, kLength, kPage, kPosition };
+
+struct CacheForm {
+  int appended(int sequence) const {
+    return new_offsets.empty() ? new_tokens.value_or(0)
+                               : new_offsets.at(sequence + 1) - new_offsets.at(sequence);
+  }
+  bool is_spoilt(int sequence) const { return fault != Fault::kNone && sequence == spoilt; }
+
+  bool is_present = false;
+  std::vector<int32_t> keys;  // Of each sequence, with the appended ones. None exceeds Case::keys.
+  std::vector<int32_t> starts;
+  Paging paging = Paging::kNone;
+  int page_size = 0;  // 0 makes a page hold any sequence.
+  bool shares_pages = false;
+  bool heads_first = false;
+  fulmen_counting counting = FULMEN_COUNT_OLD;
+  fulmen_dtype dtype = FULMEN_ABSENT;  // Unless it is q's.
+  bool v_in_k = false;
+  std::optional<int> new_tokens;  // The extent of new_k's token axis.
+  std::vector<int32_t> new_offsets;
+  Fault fault = Fault::kNone;
+  int spoilt = 0;  // The sequence that has it.
+};
+
+struct RotaryForm {
+  int pairs = 0;
+  int column = 0;
+  fulmen_dtype dtype = FULMEN_FLOAT32;
+  bool interleaved = false;
+  bool same_position = false;
+  std::vector<int32_t> positions;
+};
+
+// The keys of a cache count as a dense batch with an entry for each sequence.
 struct Sequence {
   int index;
   int batch;
@@ -92,6 +135,7 @@ struct Sequence {
   int queries;
   int first_key;
   int keys;
+  int key_batch;
 };
 
 struct Case {
@@ -100,6 +144,7 @@ struct Case {
   fulmen_dtype type_or_default(fulmen_dtype type) const {
     return type != FULMEN_ABSENT ? type : has_eight_bits(dtype) ? FULMEN_BFLOAT16 : dtype;
   }
+  fulmen_dtype kv_dtype() const { return cache.dtype != FULMEN_ABSENT ? cache.dtype : dtype; }
   bool has_work() const {
     return batch > 0 && heads > 0 && queries > 0 && keys > 0 && q_offsets.size() != 1;
   }
@@ -147,7 +192,7 @@ struct Case {
   BlockForm blocks;
   Look look = Look::kCells;
   bool has_tile_map = false;
-  int spare = 0;  // Tensors over packed scores hold this many more than the longest sequence.
+  int spare = 0;  // Tensors over ragged scores hold this many more than the longest sequence.
 
   float softcap = 0;
   std::optional<fulmen_alibi> alibi;
@@ -174,6 +219,13 @@ struct Case {
   fulmen_dtype dout_dtype = FULMEN_ABSENT;
   fulmen_dtype gradient_dtype = FULMEN_ABSENT;
   ScaleForm q_scales, k_scales, v_scales, dout_scales;
+
+  OverScores recent_mask;  // A tree, if it has as many keys as queries.
+  int recent_keys = 1;
+  CacheForm cache;
+  RotaryForm rotary;
+  bool batch_invariant = false;
+  int free_multiprocessors = 0;
 };
 
 std::ostream& operator<<(std::ostream& text, const Case& c);

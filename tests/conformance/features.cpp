@@ -133,7 +133,9 @@ ScaleForm draw_scales(Dice& dice) {
 
 // A GPU computes 8-bit inputs in bf16, so they take its kernels, and fp16 results the wide ones.
 void draw_types(Dice& dice, const Variant& variant, Case& c) {
-  if (c.dtype == FULMEN_BFLOAT16 && !c.score_shift && dice.one_in(variant.is_plain() ? 6 : 3)) {
+  const bool may_be_narrow = variant.cache <= kCacheOfQ && !variant.decodes() && !variant.is_latent;
+  if (c.dtype == FULMEN_BFLOAT16 && !c.score_shift && may_be_narrow &&
+      dice.one_in(variant.is_plain() ? 6 : 3)) {
     c.dtype = draw_eight_bits(dice);
     c.dout_dtype = dice.one_in(2) ? draw_eight_bits(dice) : draw_float(dice);
     for (ScaleForm* form : {&c.q_scales, &c.k_scales, &c.v_scales}) *form = draw_scales(dice);

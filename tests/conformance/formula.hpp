@@ -93,8 +93,8 @@ class Formula {
         coarseness_(static_cast<Real>(unit_roundoff(working_) / unit_roundoff(FULMEN_FLOAT32))),
         scale_(a.c.scale.value_or(static_cast<float>(1 / std::sqrt(a.c.qk_dim)))),
         q_(read(real_values(a, a.q))),
-        k_(read(real_values(a, a.k))),
-        v_(read(real_values(a, a.v))),
+        k_(read(real_values(a, a.k), a.c.cache.is_present)),
+        v_(read(real_values(a, a.v), a.c.cache.is_present)),
         dout_(read(real_values(a, a.dout))),
         dlse_(convert(a.dlse.values())),
         out(a.out),
@@ -146,9 +146,10 @@ class Formula {
 
   static Vector convert(const Values& values) { return {values.begin(), values.end()}; }
 
-  Vector read(const Values& values) const {
+  // A cache's scales apply to the sums, so its values are never rounded.
+  Vector read(const Values& values, bool is_cache = false) const {
     Vector all = convert(values);
-    if (has_eight_bits(c_.dtype) &&
+    if (has_eight_bits(c_.dtype) && !is_cache &&
         (device_ == Device::kGpu || (on_eight_bit_cores() && c_.has_backward()))) {
       for (Real& x : all) x = narrow(x);
     }

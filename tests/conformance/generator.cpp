@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <span>
 
 #include "conformance/features.hpp"
+#include "conformance/serving.hpp"
 
 namespace fulmen::conformance {
 namespace {
 
-void draw_dims(Dice& dice, const Kind& kind, Case& c) {
+void draw_dims(Dice& dice, const Variant& variant, Case& c) {
+  const Kind& kind = variant.kind();
   const auto dim = [&](int above, int most) {
     const int any = dice.between(above + 1, most);
     return dice.pick({most, most, any, std::min((any + 7) / 8 * 8, most)});
@@ -17,6 +20,14 @@ void draw_dims(Dice& dice, const Kind& kind, Case& c) {
   c.qk_dim = dim(kind.narrower, kind.qk);
   c.v_dim = dice.one_in(2) ? std::min(c.qk_dim, kind.v) : dim(0, kind.v);
   if (kind.qk == kind.v && dice.one_in(2)) std::swap(c.qk_dim, c.v_dim);
+  if (variant.is_latent) {
+    const bool is_usual = !dice.one_in(4);
+    c.qk_dim = is_usual ? 576 : 16 * dice.between(21, 36);
+    c.v_dim = is_usual ? 512 : c.qk_dim - 64;
+  } else if (variant.cache != 0 && kind.qk >= 64 && !dice.one_in(4)) {
+    // Rows of whole 16 bytes are read in place.
+    for (int* width : {&c.qk_dim, &c.v_dim}) *width = (*width + 15) / 16 * 16;
+  }
 }
 
 // Often on or beside the edge of a tile.
@@ -53,11 +64,29 @@ constexpr auto kShapes = std::to_array<Shape>({
     {2, {1, 1},   {2, 9},      {257, 600},   {32, 64},  {1, 1}},
     {2, {1, 2},   {129, 260},  {129, 260},   {34, 70},  {1, 1}},
 });
+
+// With a cache: the sequences, and the queries and keys of the longest.
+constexpr auto kCachedShapes = std::to_array<Shape>({
+    {1, {0, 2},    {0, 2},     {0, 2},        {1, 2},   {0, 2}},      // Empty tensors.
+    {1, {1, 3},    {0, 0},     {1, 200},      {1, 3},   {1, 2}},      // Only appending.
+    {6, {1, 4},    {1, 1},     {1, 300},      {1, 3},   {1, 16}},     // Decoding.
+    {6, {1, 4},    {2, 16},    {1, 400},      {1, 2},   {1, 8}},      // Drafted tokens.
+    {6, {1, 3},    {1, 4},     {600, 2400},   {1, 2},   {1, 8}},      // Split keys.
+    {3, {1, 2},    {1, 2},     {2400, 20000}, {1, 1},   {1, 16}},     // Many splits.
+    {3, {1, 2},    {1, 2},     {20, 1400},    {1, 1},   {128, 128}},  // Latent attention's heads.
+    {3, {1, 2},    {1, 4},     {20, 1400},    {1, 2},   {16, 16}},
+    {3, {5, 160},  {1, 2},     {1, 300},      {1, 8},   {1, 8}},      // More tiles than SMs.
+    {8, {1, 4},    {17, 300},  {20, 600},     {1, 2},   {1, 4}},      // Prefill, or both at once.
+});
 // clang-format on
 
 bool is_affordable(const Case& c, const Variant& variant, Sizes sizes) {
   const double heads = 1.0 * c.batch * c.heads;
   const double dims = c.qk_dim + c.v_dim;
+  if (sizes == Sizes::kEmulator && variant.decodes()) {
+    const double rows = std::ceil(1.0 * c.queries * c.heads / c.kv_heads / 16);
+    return c.batch * c.kv_heads * rows * (c.keys + 64) * std::max(dims, 128.0) <= 1.5e6;
+  }
   if (sizes == Sizes::kEmulator) {
     const double tiles = heads * std::ceil(c.queries / 128.0) * std::ceil(c.keys / 128.0);
     // Wide heads are computed in slices, each of which repeats the scores. fp32 has no tensor
@@ -74,25 +103,37 @@ bool is_affordable(const Case& c, const Variant& variant, Sizes sizes) {
   return cost <= (sizes == Sizes::kCpu ? 3e7 : 3e8);
 }
 
-const Shape& draw_shape(Dice& dice) {
+// Whether a decode variant's kernel is the one for the problem's rows.
+bool has_its_rows(const Case& c, const Variant& variant) {
+  const int rows = c.queries * c.heads / c.kv_heads;
+  return !variant.decodes() || rows == 0 ||
+         (variant.rows.least <= rows && rows <= variant.rows.most);
+}
+
+const Shape& draw_shape(Dice& dice, std::span<const Shape> shapes) {
   for (;;) {
-    const Shape& shape = kShapes.at(dice.bits() % kShapes.size());
+    const Shape& shape = shapes[dice.bits() % shapes.size()];
     if (dice.between(1, 8) <= shape.weight) return shape;
   }
 }
 
 void draw_sizes(Dice& dice, const Variant& variant, Sizes sizes, int fewest_keys, Case& c) {
   for (;;) {
-    const Shape& shape = draw_shape(dice);
+    const bool has_cache = variant.cache != 0;
+    const Shape& shape = has_cache || variant.decodes() ? draw_shape(dice, kCachedShapes)
+                                                        : draw_shape(dice, kShapes);
     for (int attempt = 0; attempt < 20; ++attempt) {
-      draw_dims(dice, variant.kind(), c);
-      c.batch = variant[kPacked] != 0 ? 1 : dice.between(shape.batch.least, shape.batch.most);
+      draw_dims(dice, variant, c);
+      c.batch = variant[kPacked] != 0 && !has_cache
+                    ? 1
+                    : dice.between(shape.batch.least, shape.batch.most);
       c.queries = draw_length(dice, shape.queries.least, shape.queries.most);
       c.keys = draw_length(dice, shape.keys.least, shape.keys.most);
       if (shape.keys.least == shape.queries.least && dice.one_in(3)) c.keys = c.queries;
       c.kv_heads = dice.between(shape.kv_heads.least, shape.kv_heads.most);
       c.heads = c.kv_heads * dice.between(shape.group.least, shape.group.most);
-      if (c.keys >= fewest_keys && is_affordable(c, variant, sizes)) return;
+      if (c.keys >= fewest_keys && has_its_rows(c, variant) && is_affordable(c, variant, sizes))
+        return;
     }
   }
 }
@@ -164,7 +205,7 @@ void draw_scores(Dice& dice, const Variant& variant, Case& c) {
   const bool is_positive = variant[kNoPositiveScale] == 0;
   const float sign = is_positive ? 1 : -1;
   const float usual = 1 / std::sqrt(static_cast<float>(c.qk_dim));
-  if (dice.one_in(6)) {
+  if (variant.cache <= kCacheOfQ && dice.one_in(6)) {
     // Either large scores that lie close together, or scores so far apart that only ties share
     // weight. fp16 has no room for the gradients of a huge scale, nor fp32 for terms beside it. lse
     // alone would lose the sum.
@@ -184,6 +225,26 @@ void draw_scores(Dice& dice, const Variant& variant, Case& c) {
   }
 }
 
+// They have dice of their own, so a problem stays the same without them.
+void draw_serving_options(Backend backend, Sizes sizes, const Variant& variant, Case& c) {
+  Dice dice(c.seed + 3);
+  const bool decodes = backend == Backend::kDecode || backend == Backend::kMixed;
+  if (variant[kMasks] == kMapped && (decodes || dice.one_in(3))) {
+    draw_recent_mask(dice, decodes || dice.one_in(2), c);
+  }
+  if (variant.cache != 0) draw_cache_features(dice, variant, c);
+  if (variant.cache != 0 && backend != Backend::kCpu) c.weights = {};
+  if (decodes) {
+    c.forward_only = true;
+    c.has_tile_map = false;
+  }
+  c.batch_invariant = !variant.is_e4m3 && dice.one_in(variant.cache != 0 ? 3 : 12);
+  // The portable kernels would be compiled once more for it.
+  if (backend != Backend::kCpu && backend != Backend::kPortable && dice.one_in(6)) {
+    c.free_multiprocessors = sizes == Sizes::kGpu ? dice.pick({1, 8, 40}) : 1;
+  }
+}
+
 }  // namespace
 
 Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
@@ -196,9 +257,13 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
          .seed = dice.bits()};
   // A lone tile of keys takes Hopper's deterministic kernel, which would be one more to compile.
   const bool needs_two_tiles =
-      backend == Backend::kHopper && !variant.is_plain() && !c.deterministic;
+      backend == Backend::kHopper && !variant.is_plain() && variant.cache == 0 && !c.deterministic;
   draw_sizes(dice, variant, sizes, needs_two_tiles ? 129 : 0, c);
-  if (variant[kPacked] != 0) draw_sequences(dice, sizes, c);
+  if (variant.cache != 0) {
+    draw_cached_sequences(dice, variant, c);
+  } else if (variant[kPacked] != 0) {
+    draw_sequences(dice, sizes, c);
+  }
   const int keys = c.keys / std::max(static_cast<int>(c.k_offsets.size()) - 1, 1);
   if (variant[kMasks] == kRanges) draw_ranges(dice, keys, c);
   draw_band(dice, keys, c);
@@ -206,7 +271,7 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   draw_features(dice, variant, c);
   c.has_dlse = dice.one_in(2);
   c.saved = dice.one_in(12) ? Saved::kNone : dice.pick({Saved::kAll, Saved::kWhatBackwardReads});
-  c.mixed_storage = dice.one_in(2);
+  c.mixed_storage = dice.one_in(variant.cache != 0 ? 4 : 2);
   c.broadcast = dice.one_in(6);
   // Rows that share their memory cannot be poisoned one by one.
   if (!c.broadcast) {
@@ -215,6 +280,7 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   }
   if (variant.is_e4m3) suit_eight_bit_cores(dice, c);
   if (backend == Backend::kCpu) c.threads = dice.between(0, 3);
+  draw_serving_options(backend, sizes, variant, c);
   return c;
 }
 

@@ -74,13 +74,16 @@ char* move(const fulmen_layout& layout, char* pointer, int device, std::list<Mir
 }
 
 // Calls the library with copies of all that the arguments point to, and waits for the device.
-void call_with_copies(const fulmen_problem& problem, fulmen_arguments a, const Turn& turn,
-                      const std::function<void(const fulmen_arguments&)>& call) {
+// Returns the status word.
+int32_t call_with_copies(const fulmen_problem& problem, fulmen_arguments a, const Turn& turn,
+                         const std::function<void(const fulmen_arguments&)>& call) {
   const int device = problem.device_index;
   std::list<Mirror> mirrors;
   for (const Field& field : fields()) {
+    if (field.array == &Attention::v && problem.v_in_k != 0) continue;
     field.point(a, move(problem.*field.layout, field.pointer(a), device, mirrors));
   }
+  if (problem.v_in_k != 0) a.v = a.k;
   if (a.tile_map_bytes > 0) {
     a.tile_map = mirrors.emplace_back(a.tile_map, a.tile_map_bytes, 16, device).data();
   }
@@ -97,7 +100,14 @@ void call_with_copies(const fulmen_problem& problem, fulmen_arguments a, const T
   };
   turn ? turn(kernels) : kernels();
   for (const Mirror& mirror : mirrors) mirror.copy_back();
-  if (status != 0) throw std::runtime_error(concat("the status word is ", status));
+  return status;
+}
+
+void expect_status(Attention& attention, int32_t status) {
+  attention.status = status;
+  if (status != 0 && attention.c.cache.fault == Fault::kNone) {
+    throw std::runtime_error(concat("the status word is ", status));
+  }
 }
 
 void build_tile_map(Attention& attention, int device, const Turn& turn) {
@@ -106,8 +116,8 @@ void build_tile_map(Attention& attention, int device, const Turn& turn) {
   problem.device_index = device;
   const Plan plan(problem);
   attention.tile_map.assign(plan.tile_map_bytes(), 0xa5);
-  call_with_copies(problem, attention.map_arguments(), turn,
-                   [&](const fulmen_arguments& copies) { plan.build_tile_map(copies); });
+  const auto build = [&](const fulmen_arguments& copies) { plan.build_tile_map(copies); };
+  expect_status(attention, call_with_copies(problem, attention.map_arguments(), turn, build));
 }
 
 }  // namespace
@@ -160,7 +170,8 @@ std::string run_on_gpu(Attention& attention, fulmen_pass pass, int device, const
   if (pass == FULMEN_FORWARD && attention.c.has_tile_map) build_tile_map(attention, device, turn);
   fulmen_arguments a = attention.arguments(pass);
   a.workspace_bytes = plan.workspace_bytes();
-  call_with_copies(p, a, turn, [&](const fulmen_arguments& copies) { plan.run(copies); });
+  const auto launch = [&](const fulmen_arguments& copies) { plan.run(copies); };
+  expect_status(attention, call_with_copies(p, a, turn, launch));
 
   const fulmen_plan_info info = plan.describe();
   return concat(info.backend, " ", info.kernel);

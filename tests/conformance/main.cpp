@@ -18,7 +18,8 @@ namespace {
 
 constexpr const char* kUsage = R"(usage: conformance [NAME=VALUE...]
   backend=cpu       cpu for every instruction set, or plain, avx2, avx512 or neon;
-                    gpu for every family that the device runs, or hopper or portable
+                    gpu for every family that the device runs, or hopper, portable or decode;
+                    mixed, which gpu includes, leaves batches of prefill and decoding to the library
   device=0          the CUDA device
   first=0           the first problem's seed
   problems=N        for each back end
@@ -36,13 +37,20 @@ int count_cores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
+Backend backend_of(const std::string& name) {
+  constexpr std::array kFamilies{"hopper", "portable", "decode", "mixed"};
+  const auto* found = std::ranges::find(kFamilies, name);
+  return found == kFamilies.end() ? Backend::kCpu
+                                  : static_cast<Backend>(1 + (found - kFamilies.begin()));
+}
+
 std::vector<std::string> backends_named(const std::string& name, int device) {
   if (name == "cpu") return instruction_sets();
   if (name == "gpu") {
-    if (gpu::device_properties(device).major == 9) return {"hopper", "portable"};
-    return {"portable"};
+    if (gpu::device_properties(device).major == 9) return {"hopper", "portable", "decode", "mixed"};
+    return {"portable", "decode", "mixed"};
   }
-  if (name != "hopper" && name != "portable" && std::ranges::count(instruction_sets(), name) == 0) {
+  if (backend_of(name) == Backend::kCpu && std::ranges::count(instruction_sets(), name) == 0) {
     throw std::invalid_argument("this machine has no back end " + name);
   }
   return {name};
@@ -78,9 +86,7 @@ std::string command_of(const char* program, bool emulated) {
 }
 
 Suite read_suite(Options options, const std::string& name, int device, const char* program) {
-  const Backend backend = name == "hopper"     ? Backend::kHopper
-                          : name == "portable" ? Backend::kPortable
-                                               : Backend::kCpu;
+  const Backend backend = backend_of(name);
   const Sizes machine = backend == Backend::kCpu ? Sizes::kCpu
                         : is_emulated(device)    ? Sizes::kEmulator
                                                  : Sizes::kGpu;

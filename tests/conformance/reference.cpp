@@ -102,6 +102,7 @@ std::string compare_with_reference(const Attention& a, Device device) {
   Formula<double> exact(a, device);
   Formula<float> plain(a, device);
   for_each_row(a, true, [&](const Row& row) {
+    if (a.c.cache.is_spoilt(row.sequence)) return;
     exact.add(row);
     plain.add(row);
   });

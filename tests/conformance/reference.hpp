@@ -20,8 +20,8 @@ inline Device gpu_of(const std::string& kernel) {
 
 // The accuracy rule, on all that both passes wrote. The largest error against fp64 is at most twice
 // that of plain attention in the input type, plus a few roundings of the terms summed. Infinities,
-// NaNs and the zeros of unused rows match by position, and no padding is written. Returns the first
-// breach, or "".
+// NaNs and the zeros of unused rows match by position, and no padding is written. The rows of a
+// sequence with a fault must be those of no sequence. Returns the first breach, or "".
 std::string compare_with_reference(const Attention& attention, Device device = Device::kCpu);
 
 }  // namespace fulmen::conformance

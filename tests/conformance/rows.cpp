@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "conformance/cache.hpp"
 #include "conformance/reference.hpp"
 #include "fulmen/fulmen.hpp"
 
@@ -50,6 +51,7 @@ class Rules {
     const int token = sequence.first_query + i;
     row.query = (batch * c_.queries + token) * c_.heads + head;
     row.statistic = (batch * c_.heads + head) * c_.queries + token;
+    row.sequence = sequence.index;
     row.head = head;
     if (sinks_.is_present) row.sink = sinks_.at({head});
     row.keys.clear();
@@ -63,8 +65,10 @@ class Rules {
     for (int j = 0; j < sequence.keys; ++j) {
       const Index score{sequence.index, head, i, j};
       if (!is_visible(sequence, score)) continue;
-      row.keys.push_back((batch * c_.keys + sequence.first_key + j) * c_.kv_heads +
-                         head / (c_.heads / c_.kv_heads));
+      row.keys.push_back(
+          (static_cast<size_t>(sequence.key_batch) * c_.keys + sequence.first_key + j) *
+              c_.kv_heads +
+          head / (c_.heads / c_.kv_heads));
       add_terms(sequence, score, row);
       if (a_.weights.is_present()) row.weight_places.push_back(place_in(a_.weights.shape(), score));
       if (c_.dropout == 0) continue;
@@ -102,11 +106,14 @@ class Rules {
     }
     if (hidden_queries_.is_present) {
       const int64_t group = c_.heads / hidden_queries_.shape[1];
-      if (hidden_queries_.holds({sequence.batch, head / group, sequence.first_key + j}, i)) {
+      if (hidden_queries_.holds({sequence.key_batch, head / group, sequence.first_key + j}, i)) {
         return false;
       }
     }
     if (mask_.is_present && mask_.at(score) == 0) return false;
+    if (const int64_t column = j - (sequence.keys - recent_.shape[3]); column >= 0) {
+      if (recent_.at({n, head, i, column}) == 0) return false;
+    }
     if (blocks_.is_present && !block_shows(score)) return false;
     const auto hides = [&](const Table& bias, const BiasForm& form) {
       return infinity_hides_ && bias.is_present && bias.at(score) * multiplier(form) == -kInfinity;
@@ -153,7 +160,7 @@ class Rules {
   const Case& c_ = a_.c;
   bool infinity_hides_;
   Table key_ranges_{a_.key_ranges}, hidden_queries_{a_.hidden_queries}, mask_{a_.mask};
-  Table blocks_{a_.blocks}, block_bits_{a_.block_bits};
+  Table blocks_{a_.blocks}, block_bits_{a_.block_bits}, recent_{a_.recent_mask};
   Table slopes_{a_.alibi_slopes}, bias_{a_.bias}, bias2_{a_.bias2}, table_{a_.relative_bias};
   Table sinks_{a_.sinks}, dropout_mask_{a_.dropout_mask};
   std::vector<uint8_t> drawn_;
@@ -173,12 +180,30 @@ size_t count_of(const Array& array) {
   return shape[0] * shape[1] * shape[2] * shape[3];
 }
 
+size_t count_keys(const Case& c) {
+  return (c.cache.is_present ? c.cache.keys.size() : c.batch) * c.keys * c.kv_heads;
+}
+
+// From the rows of the sequences' keys to those of the cache, which several may share.
+std::vector<bool> used_slots(const Attention& a, const std::vector<bool>& keys) {
+  const Case& c = a.c;
+  const Index& shape = a.k.shape();
+  std::vector<bool> used(shape[0] * shape[1] * shape[2]);
+  for (size_t row = 0; row < keys.size(); ++row) {
+    if (!keys[row]) continue;
+    const auto key = static_cast<int>(row / c.kv_heads);
+    const Index place = find_key(a, key / c.keys, key % c.keys);
+    used[(place[0] * shape[1] + place[1]) * shape[2] + row % c.kv_heads] = true;
+  }
+  return used;
+}
+
 // The rows of q, the statistics and k, and the elements of the biases, that may affect a result.
 struct Usage {
   explicit Usage(const Attention& a)
       : queries(count_of(a.lse)),
         statistics(queries.size()),
-        keys(count_of(a.v) / a.c.v_dim),
+        keys(count_keys(a.c)),
         biases{std::vector<bool>(count_of(a.bias)), std::vector<bool>(count_of(a.bias2))} {}
 
   void mark_visible(const Attention& a) {
@@ -191,12 +216,13 @@ struct Usage {
     });
   }
 
-  void mark_packed(const Attention& a, const Sequence& sequence) {
+  void mark_sequence(const Attention& a, const Sequence& sequence) {
     const Case& c = a.c;
     for (int64_t head = 0; head < c.heads; ++head) {
       for (int64_t i = 0; i < sequence.queries; ++i) {
         const int64_t token = sequence.first_query + i;
-        queries[token * c.heads + head] = statistics[head * c.queries + token] = true;
+        queries[(int64_t{sequence.batch} * c.queries + token) * c.heads + head] = true;
+        statistics[(int64_t{sequence.batch} * c.heads + head) * c.queries + token] = true;
         for (int64_t j = 0; j < sequence.keys && !(biases[0].empty() && biases[1].empty()); ++j) {
           const Index score{sequence.index, head, i, j};
           if (a.bias.is_present()) biases[0][place_in(a.bias.shape(), score)] = true;
@@ -204,8 +230,8 @@ struct Usage {
         }
       }
     }
-    std::fill_n(keys.begin() + int64_t{sequence.first_key} * c.kv_heads, sequence.keys * c.kv_heads,
-                true);
+    const int64_t first = int64_t{sequence.key_batch} * c.keys + sequence.first_key;
+    std::fill_n(keys.begin() + first * c.kv_heads, sequence.keys * c.kv_heads, true);
   }
 
   std::vector<bool> queries, statistics, keys;
@@ -247,7 +273,11 @@ Values real_values(const Attention& a, const Array& array) {
   const bool is_q = &array == &a.q;
   const bool is_k = &array == &a.k;
   const bool is_v = &array == &a.v;
-  Values values = is_q || is_k ? joined(array, is_q ? a.q_tail : a.k_tail) : array.values();
+  const bool is_cached = (is_k || is_v) && c.cache.is_present;
+  Values values = is_cached      ? gather_keys(a, is_v)
+                  : is_q || is_k ? joined(array, is_q ? a.q_tail : a.k_tail)
+                                 : array.values();
+  if (is_q && c.rotary.pairs > 0) rotate_queries(a, values);
   const Table scales(is_q ? a.q_scales : is_k ? a.k_scales : is_v ? a.v_scales : a.dout_scales);
   if (!scales.is_present) return values;
   const int block = (is_q   ? c.q_scales
@@ -256,14 +286,15 @@ Values real_values(const Attention& a, const Array& array) {
                             : c.dout_scales)
                         .block;
   const int dim = is_q || is_k ? c.qk_dim : c.v_dim;
-  const int64_t tokens = array.shape()[1];
-  const int64_t heads = array.shape()[2];
+  const int64_t tokens = is_k || is_v ? c.keys : c.queries;
+  const int64_t heads = is_k || is_v ? c.kv_heads : c.heads;
   for (const Sequence& sequence : c.sequences()) {
     const int first = is_k || is_v ? sequence.first_key : sequence.first_query;
+    const int batch = is_k || is_v ? sequence.key_batch : sequence.batch;
     for (int t = 0; t < (is_k || is_v ? sequence.keys : sequence.queries); ++t) {
       const auto place = std::min<int64_t>(block == 0 ? 0 : t / block, scales.shape[2] - 1);
       for (int head = 0; head < heads; ++head) {
-        double* row = &values[((sequence.batch * tokens + first + t) * heads + head) * dim];
+        double* row = &values[((batch * tokens + first + t) * heads + head) * dim];
         const double scale = scales.at({sequence.index, head, place});
         for (int d = 0; d < dim; ++d) row[d] *= scale;
       }
@@ -274,16 +305,20 @@ Values real_values(const Attention& a, const Array& array) {
 
 void poison_unused_rows(Attention& a) {
   const Case& c = a.c;
-  if (c.poison == Poison::kNone || (c.poison == Poison::kOutsideSequences && !c.is_packed()))
-    return;
+  const bool is_ragged = c.is_packed() || c.cache.is_present;
+  if (c.poison == Poison::kNone || (c.poison == Poison::kOutsideSequences && !is_ragged)) return;
   Usage usage(a);
   if (c.poison == Poison::kHidden) {
     usage.mark_visible(a);
   } else {
-    for (const Sequence& sequence : c.sequences()) usage.mark_packed(a, sequence);
+    for (const Sequence& sequence : c.sequences()) usage.mark_sequence(a, sequence);
   }
   for (Array* rows : {&a.q, &a.q_tail, &a.dout}) poison(*rows, usage.queries, rows->shape()[3]);
-  for (Array* rows : {&a.k, &a.k_tail, &a.v}) poison(*rows, usage.keys, rows->shape()[3]);
+  // The slots of no sequence start as NaN.
+  if (!c.cache.is_present || (c.poison == Poison::kHidden && c.cache.fault == Fault::kNone)) {
+    const std::vector<bool> keys = c.cache.is_present ? used_slots(a, usage.keys) : usage.keys;
+    for (Array* rows : {&a.k, &a.k_tail, &a.v}) poison(*rows, keys, rows->shape()[3]);
+  }
   poison(a.dlse, usage.statistics, 1);
   poison(a.bias, usage.biases[0], 1);
   poison(a.bias2, usage.biases[1], 1);

@@ -18,6 +18,7 @@ struct Row {
   size_t query = 0;
   size_t statistic = 0;
   std::vector<size_t> keys;
+  int sequence = 0;
   int head = 0;
   std::optional<double> sink;
   std::array<Term, 4> terms;          // ALiBi, bias, bias2 and relative_bias.
@@ -29,7 +30,7 @@ struct Row {
 void for_each_row(const Attention& attention, bool infinity_hides,
                   const std::function<void(const Row&)>& visit);
 
-// q, k, v or dout with its tail, times its scales.
+// q, k, v or dout with its tail, times its scales. q is rotated, and a cache gathered.
 Values real_values(const Attention& attention, const Array& array);
 
 // The columns of both, side by side.

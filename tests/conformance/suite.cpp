@@ -9,8 +9,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "conformance/check.hpp"
 #include "conformance/gpu.hpp"
-#include "conformance/reference.hpp"
 #include "fulmen/fulmen.hpp"
 #include "gpu/driver.hpp"
 #include "problem/error.hpp"
@@ -23,26 +23,6 @@ using Clock = std::chrono::steady_clock;
 // Of each variant, so that one broken kernel does not hide the others.
 constexpr int kFailuresShown = 2;
 constexpr auto kProgressPeriod = std::chrono::seconds(5);
-
-void require(bool holds, const std::string& otherwise) {
-  if (!holds) throw std::runtime_error(otherwise);
-}
-
-std::vector<Array> inputs_of(const Attention& a, fulmen_pass pass) {
-  std::vector<Array> inputs;
-  for (const Field& field : fields()) {
-    if (!field.is_written_by(pass) && field.role != Field::kGradient)
-      inputs.push_back(a.*field.array);
-  }
-  return inputs;
-}
-
-void require_same_bits(const Attention& a, const Attention& b) {
-  for (const Field& field : fields()) {
-    require(a.*field.array == b.*field.array,
-            concat("a deterministic run did not repeat ", field.name));
-  }
-}
 
 class Runner {
  public:
@@ -118,51 +98,25 @@ class Runner {
   // Throws at the first fault.
   void check(int number) {
     begin(number, "drawing");
-    Attention attention(case_of(number));
-    poison_unused_rows(attention);
-    std::optional<Attention> twin;
-    if (attention.c.deterministic) twin = attention;
-
-    const std::vector<std::string> kernels = run_passes(number, attention);
-    if (twin) {
-      run_passes(number, *twin);
-      require_same_bits(*twin, attention);
-    }
-    begin(number, "the reference");
-    const Device device = is_gpu() ? gpu_of(kernels.empty() ? "" : kernels[0]) : Device::kCpu;
-    const std::string breach = compare_with_reference(attention, device);
-    require(breach.empty(), breach);
+    const Case c = case_of(number);
+    const auto run_pass = [&](Attention& attention, fulmen_pass pass) {
+      if (is_gpu()) return run_gpu_pass(number, attention, pass);
+      begin(number, pass == FULMEN_FORWARD ? "the forward pass" : "the backward pass");
+      return run_on_cpu(attention, pass);
+    };
+    const std::vector<std::string> kernels =
+        check_case(c, is_gpu(), run_pass, [&](const char* step) { begin(number, step); });
 
     const std::lock_guard lock(mutex_);
     for (const std::string& kernel : kernels) ++kernels_[kernel];
-  }
-
-  // Returns the names of the GPU kernels that had work to do.
-  std::vector<std::string> run_passes(int number, Attention& attention) {
-    const Case& c = attention.c;
-    std::vector<std::string> kernels;
-    for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
-      if (pass == FULMEN_BACKWARD && !c.has_backward()) break;
-      const std::vector<Array> inputs = inputs_of(attention, pass);
-      const std::vector<uint8_t> map = attention.tile_map;
-      if (is_gpu()) {
-        const std::string kernel = run_gpu_pass(number, attention, pass);
-        if (c.has_work()) kernels.push_back(kernel);
-      } else {
-        begin(number, pass == FULMEN_FORWARD ? "the forward pass" : "the backward pass");
-        pass == FULMEN_FORWARD ? attention.forward() : attention.backward();
-      }
-      require(inputs_of(attention, pass) == inputs, "an input was written");
-      require(pass == FULMEN_FORWARD || attention.tile_map == map, "the tile map was written");
-    }
-    return kernels;
   }
 
   // Kernels compile on all threads, but run one problem at a time, so a fault has one owner.
   std::string run_gpu_pass(int number, Attention& attention, fulmen_pass pass) {
     const Plan plan(gpu_problem(attention, pass, suite_.device));
     const fulmen_plan_info info = plan.describe();
-    require(info.backend == suite_.name, concat("the plan chose ", info.backend));
+    require(info.backend == suite_.name || suite_.backend == Backend::kMixed,
+            concat("the plan chose ", info.backend));
     begin(number, concat("compiling ", info.kernel));
     plan.prepare();
 
@@ -272,7 +226,8 @@ class Runner {
 
 bool run(const Suite& suite) {
   const bool is_cpu = suite.backend == Backend::kCpu;
-  setenv(is_cpu ? "FULMEN_CPU_ISA" : "FULMEN_GPU_KERNELS", suite.name.c_str(), 1);
+  setenv(is_cpu ? "FULMEN_CPU_ISA" : "FULMEN_GPU_KERNELS",
+         suite.backend == Backend::kMixed ? "" : suite.name.c_str(), 1);
   return Runner(suite).run();
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "conformance/cache.hpp"
+
 namespace fulmen::conformance {
 namespace {
 
@@ -59,7 +61,7 @@ class Maker {
       longest_[0] = std::max(longest_[0], sequence.queries + c.spare);
       longest_[1] = std::max(longest_[1], sequence.keys + c.spare);
     }
-    if (!c.is_packed()) longest_ = {c.queries, c.keys};
+    if (!c.is_packed()) longest_ = {c.queries, c.cache.is_present ? longest_[1] : c.keys};
   }
 
   void make_operands(Attention& a) {
@@ -67,8 +69,9 @@ class Maker {
     const Index statistics{c_.batch, c_.heads, c_.queries, 1};
     const fulmen_dtype gradient = c_.type_or_default(c_.gradient_dtype);
     a.q = noise(c_.dtype, {c_.batch, c_.queries, c_.heads, front});
-    a.k = noise(c_.dtype, {c_.batch, c_.keys, c_.kv_heads, front});
-    a.v = noise(c_.dtype, {c_.batch, c_.keys, c_.kv_heads, c_.v_dim});
+    const int keys = c_.cache.is_present ? 0 : c_.keys;  // make_cache() replaces these.
+    a.k = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, front});
+    a.v = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, c_.v_dim});
     a.dout = noise(c_.type_or_default(c_.dout_dtype), {c_.batch, c_.queries, c_.heads, c_.v_dim});
     a.dlse = noise(FULMEN_FLOAT32, statistics);
     a.out = blank(c_.type_or_default(c_.out_dtype), a.dout.shape());
@@ -84,14 +87,13 @@ class Maker {
     a.k_lengths = list(c_.k_lengths);
     if (c_.tail > 0) {
       a.q_tail = noise(c_.dtype, {c_.batch, c_.queries, c_.heads, c_.tail});
-      a.k_tail = noise(c_.dtype, {c_.batch, c_.keys, c_.kv_heads, c_.tail});
+      a.k_tail = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, c_.tail});
       a.dq_tail = blank(gradient, a.q_tail.shape());
       a.dk_tail = blank(gradient, a.k_tail.shape());
     }
     if (c_.score_shift) {
-      constexpr double kFactor = 32;
-      const double shift = *c_.score_shift / kFactor;
-      a.q.fill([&](Index i) { return i[3] == 0 ? kFactor : dice_.between(-2, 2); });
+      const double shift = *c_.score_shift / kShiftFactor;
+      a.q.fill([&](Index i) { return i[3] == 0 ? kShiftFactor : dice_.between(-2, 2); });
       a.k.fill([&](Index i) { return i[3] == 0 ? shift : dice_.between(-2, 2); });
       a.q_tail.fill([&](Index /*index*/) { return dice_.between(-2, 2); });
       a.k_tail.fill([&](Index /*index*/) { return dice_.between(-2, 2); });
@@ -110,6 +112,7 @@ class Maker {
     a.hidden_queries = ranges(c_.hidden_queries, true);
     a.mask = booleans(c_.mask, c_.look);
     if (c_.blocks.queries > 0) make_blocks(a);
+    if (c_.recent_mask.dtype != FULMEN_ABSENT) make_recent_mask(a);
   }
 
   void make_terms(Attention& a) {
@@ -240,8 +243,10 @@ class Maker {
   // are shorter than those that show.
   Array ranges(const RangeForm& form, bool hides) {
     if (form.pairs == 0) return {};
-    const int tokens = hides ? c_.keys : c_.queries;
-    Array array = blank(FULMEN_INT32, {form.by_batch ? c_.batch : 1, form.heads,
+    const bool is_cached = hides && c_.cache.is_present;
+    const int tokens = is_cached ? longest_[1] : hides ? c_.keys : c_.queries;
+    const int64_t batch = is_cached ? std::ssize(sequences_) : c_.batch;
+    Array array = blank(FULMEN_INT32, {form.by_batch ? batch : 1, form.heads,
                                        form.by_token ? tokens : 1, int64_t{2} * form.pairs});
     const int others = longest_.at(hides ? 0 : 1);
     const int run = dice_.pick({1, 40, 200, 200});
@@ -262,6 +267,21 @@ class Maker {
       return bound;
     });
     return array;
+  }
+
+  // In a tree, each token sees itself and what its parent sees.
+  void make_recent_mask(Attention& a) {
+    Index shape = over_scores(c_.recent_mask.axes);
+    shape[3] = c_.recent_keys;
+    a.recent_mask = input(c_.recent_mask.dtype, shape);
+    const uint32_t seed = dice_.bits();
+    a.recent_mask.fill([&](Index at) {
+      if (shape[2] != shape[3]) return hash(seed, at) % 3 != 0;
+      int64_t token = at[2];
+      while (token > at[3])
+        token -= 1 + hash(seed, {at[0], at[1], token}) % std::min<int64_t>(token, 4);
+      return token == at[3];
+    });
   }
 
   void make_blocks(Attention& a) {
@@ -298,6 +318,9 @@ void make_tensors(Attention& attention) {
   maker.make_masks(attention);
   maker.make_terms(attention);
   maker.make_dropout(attention);
+  if (!attention.c.cache.is_present) return;
+  make_cache(attention);
+  make_new_tokens(attention);
 }
 
 }  // namespace fulmen::conformance

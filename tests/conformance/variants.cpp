@@ -25,6 +25,7 @@ constexpr auto kKinds = std::to_array<Kind>({{false, 64, 64, 0},
                                              {false, 512, 512, 256}});
 constexpr int kHopperKinds = 4;
 constexpr int kPortableKinds = 8;
+constexpr int kWidestKind = 5;
 constexpr int kAllKinds = kKinds.size();
 constexpr int kWideKind = kAllKinds - 1;
 
@@ -104,6 +105,32 @@ void add_samples(std::vector<Variant>& variants, std::array<int, 3> kinds) {
   // clang-format on
 }
 
+Variant cached(Variant variant, int cache, bool is_latent = false) {
+  variant.cache = cache;
+  variant.is_latent = is_latent;
+  return variant;
+}
+
+// Every feature meets a cache of q's type and one of 8 bits.
+void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds,
+                        std::array<int, 3> others) {
+  std::vector<Variant> samples;
+  add_samples(samples, kinds);
+  add_samples(samples, others);
+  for (size_t n = 0; n < samples.size(); ++n) {
+    variants.push_back(cached(samples[n], n < 3 ? kCacheOfQ : FULMEN_FLOAT8_E4M3));
+  }
+}
+
+// Prefill and decoding in one packed batch.
+std::vector<Variant> mixed_variants() {
+  return {cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ),
+          cached(variant_with(0, {{kPacked, 1}, {kHalf, 1}}), FULMEN_FLOAT8_E4M3),
+          cached(variant_with(1, {{kPacked, 1}, {kMasks, kMapped}, {kSoftcap, 1}, {kSinks, 1}}),
+                 kCacheOfQ),
+          cached(variant_with(kWidestKind, {{kPacked, 1}}), kCacheOfQ, true)};
+}
+
 // The sign of the scale makes another forward kernel and determinism another backward kernel, so
 // one variant takes care of two kernels.
 Variant plain_hopper_variant(int kind, int bits) {
@@ -147,6 +174,13 @@ std::vector<Variant> hopper_variants() {
   std::vector wide{variant_with(kWideKind, {}), plain_hopper_variant(kWideKind, 0b1111)};
   add_samples(wide, {kWideKind, kWideKind, kWideKind});
   variants.insert(variants.begin() + kHopperKinds + 4, wide.begin(), wide.end());
+
+  const std::vector<Variant> mixed = mixed_variants();
+  variants.insert(variants.end(), mixed.begin(), mixed.begin() + 2);
+  variants.push_back(cached(variant_with(2, {{kHalf, 1}}), kCacheOfQ));
+  variants.push_back(cached(variant_with(3, {{kNoPositiveScale, 1}}), kCacheOfQ));
+  variants.push_back(cached(variant_with(1, {}), FULMEN_FLOAT8_E4M3));
+  add_cached_samples(variants, {0, 1, 3}, {2, 3, 1});
   return variants;
 }
 
@@ -162,15 +196,55 @@ std::vector<Variant> portable_variants() {
     if (round == 0) add_samples(variants, {0, 1, 4});
   }
   cover_pairs(variants, kPortableKinds);
+  variants.push_back(cached(variant_with(1, {}), kCacheOfQ));
+  variants.push_back(cached(variant_with(kWidestKind, {}), kCacheOfQ, true));
+  variants.push_back(cached(variant_with(7, {}), FULMEN_FLOAT8_E4M3));
+  add_cached_samples(variants, {0, 2, 6}, {3, 1, 4});
   return variants;
 }
 
-// The CPU compiles nothing, so here a variant only says whether there are features.
+// Each class of head dims meets each number of rows, with a cache of q's type and one of 8 bits.
+std::vector<Variant> decode_variants() {
+  std::vector<Variant> variants;
+  for (const int round : {0, 1}) {
+    for (const int rows : {0, 1, 2}) {
+      for (const int width : {0, 1, 2, 3}) {
+        const int kind = std::array{1, 0, kWidestKind, 2 + (rows + round) % 2}.at(width);
+        const bool has_codes = (round + (width == 1 ? 1 : 0)) % 2 == 1;
+        const int codes = (rows + width) % 3 == 2 ? FULMEN_FLOAT8_E5M2 : FULMEN_FLOAT8_E4M3;
+        const int half = (rows + width / 2 + round + 1) % 3 == 0 || width == 1 - round ? 1 : 0;
+        variants.push_back(cached(variant_with(kind, {{kHalf, half}}),
+                                  has_codes ? codes : kCacheOfQ, kind == kWidestKind));
+        variants.back().rows =
+            std::array<Variant::Rows, 3>{{{1, 16}, {17, 32}, {33, 2000}}}.at(rows);
+      }
+    }
+  }
+  return variants;
+}
+
+Variant vary_decoding(Dice& dice, Variant variant) {
+  const Variant drawn = draw_variant(dice, variant[kKind], 4);
+  for (const Factor factor :
+       {kPacked, kDeterministic, kNoPositiveScale, kMasks, kSoftcap, kAlibi, kSinks, kWide}) {
+    variant[factor] = drawn[factor];
+  }
+  if (variant.cache == kCacheOfQ && !variant.is_latent && dice.one_in(5)) variant.cache = 0;
+  return variant;
+}
+
+// The CPU compiles nothing, so here a variant only says whether there are features, and a cache.
 std::vector<Variant> cpu_variants() {
   std::vector<Variant> variants;
   for (const int features : {0, 1, 1}) {
     for (int kind = 0; kind < kWideKind; ++kind) {
       variants.push_back(variant_with(kind, {{kResults, features}}));
+    }
+  }
+  for (const int features : {0, 1}) {
+    for (const int kind : {0, 1, 2, 4, 7, 8, 9, kWidestKind}) {
+      variants.push_back(
+          cached(variant_with(kind, {{kResults, features}}), kCacheOfQ, kind == kWidestKind));
     }
   }
   return variants;
@@ -185,7 +259,7 @@ bool Variant::has_added_terms() const {
 }
 
 bool Variant::is_plain() const {
-  return !is_e4m3 && at(kMasks) != kMapped &&
+  return !is_e4m3 && cache == 0 && at(kMasks) != kMapped &&
          std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
 }
 
@@ -194,15 +268,22 @@ const std::vector<Variant>& variants_of(Backend backend) {
     static const std::vector cpu = cpu_variants();
     return cpu;
   }
-  static const std::array gpu{hopper_variants(), portable_variants()};
-  return gpu.at(backend == Backend::kHopper ? 0 : 1);
+  static const std::array gpu{hopper_variants(), portable_variants(), decode_variants(),
+                              mixed_variants()};
+  return gpu.at(static_cast<size_t>(backend) - 1);
 }
 
 Variant vary(Dice& dice, Backend backend, Variant variant) {
-  if (backend == Backend::kHopper) return variant;
+  if (backend == Backend::kDecode) return vary_decoding(dice, variant);
+  if (variant.cache > kCacheOfQ ||
+      (backend == Backend::kCpu && variant.cache != 0 && dice.one_in(2))) {
+    variant.cache = dice.pick({FULMEN_FLOAT8_E4M3, FULMEN_FLOAT8_E5M2,
+                               backend == Backend::kMixed ? FULMEN_FLOAT8_E4M3 : FULMEN_HIFLOAT8});
+  }
+  if (backend == Backend::kHopper || backend == Backend::kMixed) return variant;
   const Variant drawn = draw_variant(dice, variant[kKind], dice.pick({2, 3, 6}));
   if (backend == Backend::kCpu) {
-    if (!variant.is_plain()) return drawn;
+    if (variant[kResults] != 0) return cached(drawn, variant.cache, variant.is_latent);
     variant[kHalf] = drawn[kHalf];
     variant[kDeterministic] = drawn[kDeterministic];
   }

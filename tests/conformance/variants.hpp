@@ -9,7 +9,8 @@
 
 namespace fulmen::conformance {
 
-enum class Backend { kCpu, kHopper, kPortable };
+// kMixed leaves the choice to the library, which gives a packed batch to two families at once.
+enum class Backend { kCpu, kHopper, kPortable, kDecode, kMixed };
 
 // Head dims up to `qk` and `v`, too wide for the class before.
 struct Kind {
@@ -41,13 +42,23 @@ enum Factor {
 
 constexpr int kRanges = 1, kMapped = 2;
 constexpr int kTiledBias = 4;  // Of q's type, with all its queries and keys in aligned rows.
+constexpr int kCacheOfQ = 1;
 constexpr int kDrawn = 1, kGiven = 2;
 constexpr int kWideOut = 1, kWideGradients = 2;
 
 struct Variant : std::array<int, kFactors> {
   bool is_e4m3 = false;  // Forward only, in the forms that FP8 tensor cores take.
+  // With a cache there is no backward pass, so its variants are a list of their own.
+  int cache = 0;           // kCacheOfQ, or a fulmen_dtype of 8 bits.
+  bool is_latent = false;  // Head dims 576 and 512, with v in k.
+  // Only for the decode kernels: a sequence's queries times the heads of a group.
+  struct Rows {
+    int least = 0;
+    int most = 0;
+  } rows;
 
   const Kind& kind() const;
+  bool decodes() const { return rows.most > 0; }
   bool has_added_terms() const;
   // Whether it uses nothing but the band and one range for each query.
   bool is_plain() const;

@@ -28,7 +28,9 @@ std::vector<Case> gpu_cases(Backend backend, bool only_plain = false) {
 }
 
 bool is_mapped(const Case& c) {
-  return c.key_ranges.pairs + c.hidden_queries.pairs + c.blocks.queries + c.mask.dtype > 0;
+  return c.key_ranges.pairs + c.hidden_queries.pairs + c.blocks.queries + c.mask.dtype +
+             c.recent_mask.dtype >
+         0;
 }
 
 // Any value of one may go with any value of another.

@@ -4,9 +4,9 @@
 #include <iostream>
 #include <stdexcept>
 
+#include "conformance/check.hpp"
 #include "conformance/gpu.hpp"
 #include "conformance/options.hpp"
-#include "conformance/reference.hpp"
 
 namespace fulmen::conformance {
 namespace {
@@ -35,6 +35,14 @@ NAME_axes=0111 gives a tensor extent 1 on the axes marked 0.
   tail=N                the last N of qk_dim
   wide=1                fp32 results; or out=TYPE dout=TYPE gradients=TYPE
   scales=BLOCK scales_axes=11    for every 8-bit tensor; 0 is a single block
+  recent_mask=bool|bit recent_mask_axes=111 recent_keys=W    a tree if W is `queries`, the default
+  batch_invariant=1     also runs one sequence alone; free_multiprocessors=N
+  cache=contiguous|table|list    forward only; the rest needs it
+  cached_keys=N,N,...   of each sequence, with the appended ones; by default `keys`
+  page_size=16 counting=old|all|last_page cache_starts=N,N,... shared_pages=1 heads_first=1 spare=N
+  cache_dtype=e4m3|e5m2|hif8 v_in_k=1 new_tokens=N or new_offsets=N,N,...
+  rotary=PAIRS rotary_column=0 rotary_dtype=fp32 interleaved=1 same_position=1 rotary_positions=N,N,...
+  fault=length|page|position spoilt=0    puts a bad value in that sequence
 )";
 
 bool flag(Options& options, const std::string& name) {
@@ -137,9 +145,77 @@ void read_dropout_and_types(Options& options, Case& c) {
   c.dout_dtype = type(options, "dout");
   c.gradient_dtype = type(options, "gradients", results);
   if (const int block = options.one<int>("scales").value_or(-1); block >= 0) {
-    c.q_scales = c.k_scales = c.v_scales = {true, axes(options, "scales"), block};
+    c.k_scales = c.v_scales = {true, axes(options, "scales"), block};
+    if (c.cache.dtype == FULMEN_ABSENT) c.q_scales = c.k_scales;
     if (has_eight_bits(c.dout_dtype)) c.dout_scales = c.q_scales;
   }
+}
+
+void read_rotary(Options& options, Case& c) {
+  c.rotary = {options.count("rotary", 0),
+              options.count("rotary_column", 0),
+              type(options, "rotary_dtype", FULMEN_FLOAT32),
+              flag(options, "interleaved"),
+              flag(options, "same_position"),
+              options.list<int32_t>("rotary_positions")};
+}
+
+void check_cache_options(const Case& c, size_t sequences) {
+  const CacheForm& form = c.cache;
+  const auto expect = [](bool holds, const char* rule) {
+    if (!holds) throw std::invalid_argument(rule);
+  };
+  for (const auto* list : {&form.keys, &form.starts, &c.rotary.positions}) {
+    expect(list->empty() || (list->size() == sequences && std::ranges::min(*list) >= 0),
+           "cached_keys, cache_starts and rotary_positions take a count for each sequence");
+  }
+  expect(form.new_offsets.empty() ||
+             (form.new_offsets.size() == sequences + 1 && form.new_offsets[0] >= 0 &&
+              std::ranges::is_sorted(form.new_offsets)),
+         "new_offsets must rise, and have one entry more than there are sequences");
+  for (int n = 0; n < std::ssize(form.keys); ++n) {
+    expect(form.keys[n] >= form.appended(n), "cached_keys includes the appended tokens");
+  }
+  expect(form.counting != FULMEN_COUNT_LAST_PAGE || form.paging == Paging::kList,
+         "counting=last_page needs cache=list");
+  expect(form.fault == Fault::kNone || form.keys.at(form.spoilt) > 0,
+         "the spoilt sequence needs keys");
+  expect(form.fault != Fault::kPage || form.paging != Paging::kNone, "fault=page needs pages");
+  expect(form.fault != Fault::kPosition || (c.rotary.pairs > 0 && !c.rotary.positions.empty()),
+         "fault=position needs rotary and rotary_positions");
+}
+
+void read_serving(Options& options, Case& c) {
+  c.recent_mask = over_scores(options, "recent_mask");
+  c.recent_keys = options.count("recent_keys", c.queries);
+  c.batch_invariant = flag(options, "batch_invariant");
+  c.free_multiprocessors = options.count("free_multiprocessors", 0);
+  const std::optional<int> paging = choice(options, "cache", kPagingNames);
+  if (!paging) return;
+  c.forward_only = true;
+  c.spare = options.count("spare", 0);
+  CacheForm& form = c.cache;
+  form = {.is_present = true,
+          .keys = options.list<int32_t>("cached_keys"),
+          .starts = options.list<int32_t>("cache_starts"),
+          .paging = static_cast<Paging>(*paging),
+          .page_size = *paging == 0 ? 0 : options.count("page_size", 16),
+          .shares_pages = flag(options, "shared_pages"),
+          .heads_first = flag(options, "heads_first"),
+          .counting =
+              static_cast<fulmen_counting>(choice(options, "counting", kCountingNames).value_or(0)),
+          .dtype = type(options, "cache_dtype"),
+          .v_in_k = flag(options, "v_in_k"),
+          .new_tokens = options.one<int>("new_tokens"),
+          .new_offsets = options.list<int32_t>("new_offsets"),
+          .fault = static_cast<Fault>(choice(options, "fault", kFaultNames).value_or(0)),
+          .spoilt = options.count("spoilt", 0)};
+  const size_t sequences = c.is_packed() ? c.q_offsets.size() - 1 : c.batch;
+  if (form.keys.empty()) form.keys.assign(sequences, c.keys);
+  if (!form.keys.empty()) c.keys = std::ranges::max(form.keys);
+  if (!form.new_offsets.empty()) form.new_tokens = form.new_offsets.back();
+  read_rotary(options, c);
+  check_cache_options(c, sequences);
 }
 
 Case read_case(Options& options) {
@@ -172,39 +248,35 @@ Case read_case(Options& options) {
          .seed = static_cast<uint32_t>(options.count("seed", 1)),
          .forward_only = flag(options, "forward_only")};
   if (c.from_lse) c.saved = Saved::kWhatBackwardReads;
+  read_serving(options, c);
   read_masks(options, c);
   read_terms(options, c);
   read_dropout_and_types(options, c);
   return c;
 }
 
-bool attend(Options options) {
+void attend(Options options) {
   const int device = options.count("device", 0);
   const bool on_cpu = flag(options, "cpu");
   const Case c = read_case(options);
   options.finish();
-  Attention attention(c);
-  poison_unused_rows(attention);
-  Device where = Device::kCpu;
-  for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
-    if (pass == FULMEN_BACKWARD && !c.has_backward()) break;
+  const auto run_pass = [&](Attention& attention, fulmen_pass pass) {
     const auto start = std::chrono::steady_clock::now();
-    if (on_cpu) pass == FULMEN_FORWARD ? attention.forward() : attention.backward();
-    const std::string kernel = on_cpu ? "cpu" : run_on_gpu(attention, pass, device);
-    if (!on_cpu && pass == FULMEN_FORWARD) where = gpu_of(kernel);
+    std::string kernel = on_cpu ? run_on_cpu(attention, pass) : run_on_gpu(attention, pass, device);
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     std::cout << kernel << ": " << time.count() << " s" << std::endl;
-  }
-  const std::string breach = compare_with_reference(attention, where);
-  std::cout << (breach.empty() ? "matches the reference" : breach) << "\n";
-  return breach.empty();
+    return kernel;
+  };
+  check_case(c, !on_cpu, run_pass);
+  std::cout << "matches the reference\n";
 }
 
 }  // namespace
 }  // namespace fulmen::conformance
 
 int main(int count, char** words) try {
-  return fulmen::conformance::attend({count, words}) ? 0 : 1;
+  fulmen::conformance::attend({count, words});
+  return 0;
 } catch (const std::invalid_argument& error) {
   std::cerr << error.what() << "\n" << fulmen::conformance::kUsage;
   return 2;
