@@ -47,6 +47,7 @@ add_dependencies(attend emulator_driver emulator_nvrtc)
 
 add_executable(gpu_test
   ../cpp/gpu/optional_results_test.cpp
+  ../cpp/gpu/serving_test.cpp
   ../cpp/gpu/tile_map_test.cpp
   tests/checks_test.cpp
   tests/planted_test.cpp
@@ -57,7 +58,7 @@ target_link_libraries(gpu_test PRIVATE conformance_support fulmen_objects GTest:
 target_compile_options(gpu_test PRIVATE -O0)
 add_dependencies(gpu_test emulator_driver emulator_nvrtc)
 
-foreach(suite Wrappers Checks Planted Portable TileMaps OptionalResults)
+foreach(suite Wrappers Checks Planted Portable TileMaps OptionalResults Serving)
   add_test(NAME Emulator.${suite}
     COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
   set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)

@@ -22,8 +22,8 @@ std::vector<gpu::Program> all_programs();
 // rounds if `whole`.
 std::vector<gpu::Program> sample_programs(bool whole);
 
-// Forward programs that read a cache: plain, and with each of those features. Head dims, packing
-// and the kind of cache take turns, unless `whole`.
+// A few forward programs that read a cache. If `whole`, each of those features and none, at each
+// head dim, dense and packed, for both kinds of cache.
 std::vector<gpu::Program> sample_cache_programs(bool whole);
 
 }  // namespace fulmen::hopper

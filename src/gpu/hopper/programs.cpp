@@ -289,23 +289,31 @@ std::vector<gpu::Program> sample_programs(bool whole) {
 
 std::vector<gpu::Program> sample_cache_programs(bool whole) {
   std::vector<gpu::Program> programs;
+  const auto add = [&](HeadDims dims, bool packed, CacheKind cache, const Features& features = {}) {
+    const size_t turn = programs.size();
+    Structure structure{turn % 2 == 0 ? Element::kBfloat16 : Element::kFloat16, dims, packed,
+                        !features.mapped && turn % 3 == 2, features};
+    structure.sliced = dims.qk == 512;
+    structure.bias_suits_tma =
+        !packed && !structure.sliced && features.biases[0] == BiasType::kBfloat16;
+    structure.cache = cache;
+    programs.push_back(program_of(forward_config(structure, false, most_consumers(structure))));
+  };
+  using enum CacheKind;
+  if (!whole) {
+    for (const HeadDims dims : kHeadDims) add(dims, dims.qk != 192, kPlain);
+    add(kHeadDims[1], true, kEightBit);
+    add({512, 256}, false, kEightBit, {.softcap = true});
+    add(kHeadDims[1], true, kPlain, {.mapped = true});
+    return programs;
+  }
   std::vector<Features> samples = gpu::sample_features(false);
-  samples.insert(samples.begin(), Features{});
-  const std::array<HeadDims, 5> dims{
-      {kHeadDims[0], kHeadDims[1], kHeadDims[2], kHeadDims[3], {512, 256}}};
-  for (size_t row = 0; row < samples.size(); ++row) {
-    for (size_t i = 0; i < 4 * dims.size(); ++i) {
-      if (!whole && (row == 0 ? i >= dims.size() && i % 3 != 0 : i != row * 7 % 20)) continue;
-      const size_t form = i / dims.size();
-      const bool packed = form % 2 == 0;
-      const Features& features = samples[row];
-      Structure structure{i % 2 == 0 ? Element::kBfloat16 : Element::kFloat16,
-                          dims[i % dims.size()], packed, !features.mapped && i % 3 == 2, features};
-      structure.sliced = structure.dims.qk == 512;
-      structure.bias_suits_tma =
-          !packed && !structure.sliced && features.biases[0] == BiasType::kBfloat16;
-      structure.cache = form < 2 ? CacheKind::kPlain : CacheKind::kEightBit;
-      programs.push_back(program_of(forward_config(structure, false, most_consumers(structure))));
+  samples.emplace_back();
+  for (const Features& features : samples) {
+    for (int form = 0; form < 4; ++form) {
+      const CacheKind cache = form < 2 ? kPlain : kEightBit;
+      for (const HeadDims dims : kHeadDims) add(dims, form % 2 == 0, cache, features);
+      add({512, 256}, form % 2 == 0, cache, features);
     }
   }
   return programs;

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "api/support.hpp"
+#include "gpu/support.hpp"
 #include "stand_in/driver.hpp"
 
 namespace fulmen::test {
@@ -52,6 +53,12 @@ Arguments arguments_for(const Problem& problem, const Plan& plan, stand_in::Stre
   place(a.dv, problem.dv);
   place(a.q_offsets, problem.q_offsets);
   place(a.k_offsets, problem.k_offsets);
+  place(a.q_tail, problem.q_tail);
+  place(a.k_tail, problem.k_tail);
+  place(a.cache_lengths, problem.cache_lengths);
+  place(a.page_table, problem.page_table);
+  place(a.new_k, problem.new_k);
+  place(a.new_v, problem.new_v);
   a.workspace = reinterpret_cast<void*>(2 * address + 1);
   a.workspace_bytes = plan.workspace_bytes();
   a.stream = stream;
@@ -67,6 +74,16 @@ std::vector<Problem> sample_problems() {
   Problem packed = forward_problem(one_row);
   packed.q_offsets = packed.k_offsets = compact(FULMEN_INT32, {3});
   return {forward_problem(kShape), backward_problem(kShape), repacked, packed};
+}
+
+// Two sequences over a pool of pages.
+Problem cached(int64_t pages, int64_t page_size, Shape shape = kShape) {
+  Problem problem = on_gpu(0, forward_problem(shape));
+  problem.k = compact(shape.dtype, {pages, page_size, shape.kv_heads, shape.dim});
+  problem.v = compact(shape.dtype, {pages, page_size, shape.kv_heads, shape.v_dim});
+  problem.cache_lengths = compact(FULMEN_INT32, {shape.batch});
+  problem.page_table = compact(FULMEN_INT32, {shape.batch, pages});
+  return problem;
 }
 
 auto AreAllOn(int device, const stand_in::Stream* stream) {
@@ -195,6 +212,68 @@ TEST_F(Launches, DeterministicChangesOnlyThePortableBackwardKernel) {
   forward.deterministic = backward.deterministic = 1;
   EXPECT_THAT(Plan(forward).describe().kernel, testing::MatchesRegex("portable-.*[0-9]"));
   EXPECT_THAT(Plan(backward).describe().kernel, testing::MatchesRegex("portable-.*-ordered"));
+}
+
+TEST_F(Launches, ACacheIsRepackedOnlyIfItsRowsAreNotAligned) {
+  for (const char* family : {"hopper", "portable"}) {
+    const ScopedVariable variable("FULMEN_GPU_KERNELS", family);
+    Problem problem = cached(1 << 20, 16);
+    for (const fulmen_dtype dtype : {FULMEN_BFLOAT16, FULMEN_FLOAT8_E4M3, FULMEN_HIFLOAT8}) {
+      problem.k.dtype = problem.v.dtype = dtype;
+      EXPECT_EQ(Plan(problem).workspace_bytes(), 0);
+    }
+    problem.q_tail = problem.q;
+    problem.k_tail = problem.k;
+    EXPECT_STREQ(Plan(problem).describe().repacked, "q, q_tail");
+    problem.v.unaligned = 1;
+    EXPECT_STREQ(Plan(problem).describe().repacked, "q, q_tail, k, k_tail, v");
+  }
+}
+
+TEST_F(Launches, OneKernelServesEveryPageSizeAndOneMoreAppendsAndReports) {
+  const cu::Handle kernel = run(cached(9, 16), nullptr).at(0).function;
+  for (const int64_t page_size : {1, 3, 8, 48, 128, 1000}) {
+    EXPECT_THAT(run(cached(9, page_size), nullptr),
+                testing::ElementsAre(Field(&Launch::function, kernel)));
+  }
+  Problem problem = cached(9, 16);
+  problem.new_k = problem.new_v = compact(kShape.dtype, {2, 5, kShape.kv_heads, 64});
+  const Plan plan(problem);
+  Arguments arguments = arguments_for(problem, plan, nullptr);
+  arguments.status = reinterpret_cast<int32_t*>(uintptr_t{1} << 20);
+  plan.run(arguments);
+  EXPECT_THAT(driver_.launches, testing::ElementsAre(testing::_, Field(&Launch::function, kernel)));
+}
+
+TEST_F(Launches, WeightsOverACacheAreRefused) {
+  EXPECT_THAT(planning(cached(9, 16), &fulmen_problem::weights, compact(kFloat, {2, 4, 128, 144})),
+              Refuses("do not compute the weights over a cache", FULMEN_UNSUPPORTED));
+}
+
+TEST_F(Launches, BatchInvariantTilesDoNotFollowTheLengths) {
+  const auto kernel_for = [](int64_t queries, int32_t is_invariant) -> std::string {
+    Shape shape = kShape;
+    shape.queries = queries;
+    Problem problem = cached(9, 16, shape);
+    problem.batch_invariant = is_invariant;
+    return Plan(problem).describe().kernel;
+  };
+  EXPECT_NE(kernel_for(128, 0), kernel_for(3000, 0));
+  EXPECT_EQ(kernel_for(128, 1), kernel_for(3000, 1));
+}
+
+TEST_F(Launches, LeaveTheFreeMultiprocessorsAlone) {
+  Shape shape = kShape;
+  shape.queries = 65536;
+  Problem problem = on_gpu(0, forward_problem(shape));
+  const auto all = static_cast<int32_t>(run(problem, nullptr).at(0).blocks);
+  problem.free_multiprocessors = all - 1;
+  EXPECT_EQ(run(problem, nullptr).at(0).blocks, 1);
+  EXPECT_THAT(planning(problem, &fulmen_problem::free_multiprocessors, all),
+              Refuses("multiprocessors, and attention needs at least one"));
+  // Two of these blocks share one.
+  const ScopedVariable variable("FULMEN_GPU_KERNELS", "portable");
+  EXPECT_EQ(run(problem, nullptr).at(0).blocks, 2);
 }
 
 // Permutes the axes in memory, and may pad, reverse or broadcast each, or misalign the whole.

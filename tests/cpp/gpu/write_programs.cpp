@@ -17,11 +17,10 @@ int main() {
   }
   for (const auto& program : fulmen::hopper::sample_cache_programs(false))
     programs.push_back(program);
-  for (const auto cache : {fulmen::CacheKind::kPlain, fulmen::CacheKind::kEightBit}) {
-    for (const auto& sized :
-         fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024}, {.cache = cache})) {
+  const fulmen::portable::Options serving{.cache = fulmen::CacheKind::kEightBit, .looping = true};
+  for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024}, serving)) {
+    if (sized.program.name.find("-bf16-d64-") != std::string::npos)
       programs.push_back(sized.program);
-    }
   }
   for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
   for (const auto program : {fulmen::gpu::append_program, fulmen::gpu::copy_program,
