@@ -81,7 +81,6 @@ void PackedTensor::pack(const MaskKernels& kernels, const void* data, void* memo
 
 MaskMap::MaskMap(const Problem& problem)
     : problem_(problem),
-      keys_(problem.has_cache() ? lesser(problem.keys, problem.most_keys) : problem.keys),
       batch_(problem.has_cache() || forms_differ_along(problem, 0) ? problem.batch : 1),
       heads_(forms_differ_along(problem, 1) ? problem.heads : 1) {}
 

@@ -66,12 +66,11 @@ class MaskMap {
 
   const Problem& problem_;
   WorkspaceLayout room_;
-  int32_t keys_;
   int32_t batch_;
   int32_t heads_;
-  Plane any_ = make_plane(problem_.queries, keys_);
-  Plane all_ = make_plane(problem_.queries, keys_);
-  Plane any_by_key_ = make_plane(keys_, problem_.has_cache() ? 0 : problem_.queries);
+  Plane any_ = make_plane(problem_.queries, problem_.keys);
+  Plane all_ = make_plane(problem_.queries, problem_.keys);
+  Plane any_by_key_ = make_plane(problem_.keys, problem_.has_cache() ? 0 : problem_.queries);
   PackedTensor mask_{problem_.mask, true, room_};
 };
 

@@ -8,6 +8,7 @@
 #include "common/eight_bit.h"
 #include "conformance/check.hpp"
 #include "conformance/gpu.hpp"
+#include "gpu/device.hpp"
 #include "gpu/support.hpp"
 
 namespace fulmen::conformance {
