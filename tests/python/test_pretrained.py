@@ -75,6 +75,35 @@ def test_left_padded_batch_matches_eager_attention(name, monkeypatch):
     assert torch.equal(text, eager_text)
 
 
+def test_a_paged_cache_gives_the_greedy_text_of_eager_attention(monkeypatch):
+    fulmen.integrations.transformers.register()
+    model, tokenizer = load(SMOLLM)
+    batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
+    model.set_attn_implementation("eager")
+    expected = model.generate(**batch, max_new_tokens=16, do_sample=False)[:, -16:].tolist()
+    model.set_attn_implementation("fulmen")
+    paged_calls, attention = [], fulmen.attention
+
+    def record(*operands, **options):
+        paged_calls.append(options["new_k"] is not None)
+        return attention(*operands, **options)
+
+    monkeypatch.setattr(fulmen, "attention", record)
+    prompts = tokenizer(PROMPTS).input_ids
+
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=16, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(page_size=8, num_blocks=32, max_batch_tokens=64),
+        warmup=False,
+        progress_bar=False,
+    )
+
+    texts = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+    assert [texts[tuple(prompt)] for prompt in prompts] == expected
+    assert sum(paged_calls) >= 15 * model.config.num_hidden_layers
+
+
 def inputs_for(name, model):
     """Small ones: an image of 4 x 4 patches, and a second of sound."""
     generator = torch.Generator().manual_seed(0)

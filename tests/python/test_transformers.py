@@ -206,22 +206,22 @@ def test_generation_matches_eager_without_a_cache(kind, cache, side, target):
     ids, real = tokens(3, 6, target[0]), padding(side, 6, target[0])
     ours, *others = trio(kind, target)
 
-    result = ours.generate(
-        ids,
-        attention_mask=real,
-        max_new_tokens=12,
-        do_sample=False,
-        cache_implementation=cache,
-        disable_compile=True,
-        output_logits=True,
-        return_dict_in_generate=True,
+    logits, expected = generated(
+        ours, others, ids, real, cache_implementation=cache, disable_compile=True
     )
 
+    assert_agrees(logits, *expected)
+
+
+def generated(model, others, ids, real, **options):
+    """The logits of 12 greedy steps, and those of the other models for the same text."""
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    result = model.generate(ids, attention_mask=real, max_new_tokens=12, **options)
     real = torch.nn.functional.pad(real, (0, 11), value=1)
     inputs = {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).clamp(min=0)}
     with torch.no_grad():
-        expected = [model(result.sequences[:, :-1], **inputs).logits[:, 5:] for model in others]
-    assert_agrees(torch.stack(result.logits, 1), *expected)
+        expected = [other(result.sequences[:, :-1], **inputs).logits[:, -12:] for other in others]
+    return torch.stack(result.logits, 1), expected
 
 
 @pytest.mark.parametrize(
@@ -254,6 +254,84 @@ def test_compiled_decoding_follows_a_static_cache(target):
     logits = [step(ids[:, [i]], past_key_values=cache).logits for i in range(5, 9)]
 
     assert_agrees(torch.cat(logits, 1), *(model(ids).logits[:, 5:] for model in others))
+
+
+def calls_of(monkeypatch):
+    """Fills with the arguments of each call of fulmen.attention."""
+    calls, attention = [], fulmen.attention
+
+    def record(*operands, **options):
+        calls.append((operands, options))
+        return attention(*operands, **options)
+
+    monkeypatch.setattr(fulmen, "attention", record)
+    return calls
+
+
+def test_a_static_cache_costs_its_used_length(target, monkeypatch):
+    model, calls = build("llama").to(*target), calls_of(monkeypatch)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=8192)
+    inputs = {"input_ids": tokens(3, 6, target[0]), "attention_mask": padding("left", 6, target[0])}
+
+    model.generate(**inputs, max_new_tokens=2, past_key_values=cache, disable_compile=True)
+
+    assert [options["cache"] is None for _, options in calls] == [True, True, False, False]
+    for operands, options in calls:
+        assert operands[1].shape[1] == 8192
+        assert fulmen.explain(*operands, **options).forward.tiles_visited <= 3 * 2
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_generation_matches_eager_without_a_cache(target):
+    ids, real = tokens(3, 6, target[0]), padding("left", 6, target[0])
+    ours, *others = trio("llama", target, num_hidden_layers=1)
+    # On a GPU it is the default: Inductor, with CUDA graphs.
+    cheap = {"backend": "aot_eager", "mode": None} if target[0] == "cpu" else {}
+    config = transformers.CompileConfig(fullgraph=True, **cheap)
+    config._compile_all_devices = True
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    logits, expected = generated(
+        ours, others, ids, real, cache_implementation="static", compile_config=config
+    )
+
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert_agrees(logits, *expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "graphs"),
+    [
+        ("llama", False),
+        ("mistral", False),
+        ("deepseek_v3", False),
+        pytest.param("llama", True, marks=pytest.mark.cuda),
+    ],
+)
+def test_continuous_batching_picks_the_tokens_of_eager_attention(kind, graphs, target, monkeypatch):
+    if graphs and target[0] == "cpu":
+        pytest.skip("needs a GPU")
+    ours, _, exact = trio(kind, target)
+    prompts = [tokens(1, 30)[0, :length].tolist() for length in (3, 30, 11, 1, 18)]
+    calls = calls_of(monkeypatch)
+    # Prompts are cut into chunks, which share steps with the sequences that already decode.
+    sizes = {"page_size": 4, "num_blocks": 256, "max_batch_tokens": 16, "max_requests_per_batch": 4}
+
+    results = ours.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=10, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(**sizes, use_cuda_graph=graphs),
+        progress_bar=False,
+    )
+
+    assert any(options["new_k"] is not None for _, options in calls) == (kind == "llama")
+    assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
+    for result in results.values():
+        ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=target[0])
+        logits = exact(ids[:, :-1]).logits[0, len(result.prompt_ids) - 1 :]
+        picked = logits[range(10), result.generated_tokens]
+        # Rounding may swap two tokens that are as good as tied. A wrong key costs whole units.
+        assert (logits.amax(1) - picked).max() <= (1e-4 if target[0] == "cpu" else 0.15)
 
 
 def test_autocast_and_checkpointing(target):

@@ -17,7 +17,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from fulmen import masks
+from fulmen import Cache, masks
 from fulmen._types import INT32_MAX
 
 # Widths.
@@ -127,6 +127,14 @@ def is_ours(mask: torch.Tensor, queries: int, keys: int) -> bool:
             f"[batch, heads, {queries}, {keys}], but is {mask.dtype} {list(mask.shape)}."
         )
     return True
+
+
+def as_cache(ranges: torch.Tensor, batch: int) -> Cache | None:
+    """The range of a single query, as the slots that are in use, unless it has them all."""
+    if ranges.shape[2] != 1 or ranges.shape[3] == EXACTLY_CAUSAL:
+        return None
+    starts, ends = ranges.expand(batch, 1, 1, -1)[:, 0, 0, :2].unbind(1)
+    return Cache(ends, starts=starts)
 
 
 def from_ranges(ranges: torch.Tensor, queries: int) -> masks.Mask:

@@ -17,6 +17,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 import fulmen
+from fulmen._torch import needs_gradient
+from fulmen.integrations import _transformers_batching as _batching
 from fulmen.integrations import _transformers_masks as _masks
 from fulmen.masks import Mask
 from fulmen.masks._bias import shown_by
@@ -31,16 +33,15 @@ _UNSUPPORTED = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "head_mask": "masking of heads",
-    "read_index": "the paged cache of continuous batching",
-    "block_table": "the paged cache of continuous batching",
 }
 
 
 def register() -> None:
     """Makes `attn_implementation="fulmen"` available. Calling it again does no harm."""
-    AttentionInterface.register("fulmen", _attention)
+    AttentionInterface.register(_batching.NAME, _attention)
     # Without a mask function of the same name, transformers would drop the padding.
-    AttentionMaskInterface.register("fulmen", _masks.make_mask)
+    AttentionMaskInterface.register(_batching.NAME, _masks.make_mask)
+    _batching.admit()
 
 
 def _attention(
@@ -59,12 +60,18 @@ def _attention(
     output_attentions: bool | None = False,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    k_cache: torch.Tensor | None = None,
+    v_cache: torch.Tensor | None = None,
     **options: object,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Takes [batch, heads, tokens, dim]. Returns [batch, tokens, heads, dim], and the weights."""
     for name, feature in _UNSUPPORTED.items():
         if options.get(name) is not None:
             raise _refusal(module, f"{feature} ({name})")
+    is_batched = options.get("read_index") is not None
+    if is_batched and (options.get("cache") is not None or isinstance(cu_seq_lens_k, dict)):
+        raise _refusal(module, "continuous batching in which attention updates the cache")
     # Adapters and rotary embeddings can leave q and k in fp32 beside a 16-bit v.
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     offsets = _packed_offsets(cu_seq_lens_q, cu_seq_lens_k, q)
@@ -74,13 +81,16 @@ def _attention(
     may_pack = position_bias is None and not output_attentions
 
     mask: Mask | torch.Tensor | None = None
+    cache = None
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _band(causal, sliding_window)
         if offsets is not None and mask is not None and not may_pack and q.shape[1] != k.shape[1]:
             raise _refusal(module, "a bias or output_attentions with packed sequences and a cache")
     elif _masks.is_ours(attention_mask, q.shape[1], k.shape[1]):
-        mask = _masks.from_ranges(attention_mask, q.shape[1])
+        if may_pack and offsets is None and not (dropout or needs_gradient(q, k, v, s_aux)):
+            cache = _masks.as_cache(attention_mask, q.shape[0])
+        mask = _masks.from_ranges(attention_mask, q.shape[1]) if cache is None else None
         may_pack = may_pack and attention_mask.shape[3] == _masks.EXACTLY_CAUSAL
     elif attention_mask.dtype == torch.bool:
         mask, may_pack = attention_mask, False
@@ -89,8 +99,13 @@ def _attention(
             mask = shown_by(attention_mask, q, k, scaling)
         biases, may_pack = [*biases, attention_mask], False
 
-    sequences = None
-    if offsets is not None and may_pack:
+    sequences = new_k = new_v = None
+    if block_table is not None:
+        if offsets is None or not may_pack or k_cache is None or v_cache is None:
+            raise _refusal(module, "a block_table with a mask, a bias or output_attentions")
+        cache, sequences = _batching.paged(block_table, offsets)
+        new_k, new_v, k, v = k, v, k_cache, v_cache
+    elif offsets is not None and may_pack:
         sequences = fulmen.Sequences(*offsets)
     elif offsets is not None:
         own = _own_sequence(*offsets, q.shape[1])
@@ -106,6 +121,9 @@ def _attention(
         softcap=softcap,
         sinks=s_aux,
         dropout=dropout,
+        cache=cache,
+        new_k=new_k,
+        new_v=new_v,
         extras=("weights",) if output_attentions else (),
     )
     return (results[0], results[1]) if output_attentions else (results, None)
