@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from fulmen import _core
+from fulmen import _core, _kernel_cache
+from fulmen._precompile import command as precompile
 from fulmen.bench import command as bench
 
 
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         run=_info
     )
     bench.add_arguments(commands.add_parser("bench", help="time Fulmen beside its peers"))
+    precompile.add_arguments(commands.add_parser("precompile", help="compile a model's kernels"))
+    _kernel_cache.add_arguments(commands.add_parser("cache", help="list or clear compiled kernels"))
 
     arguments = parser.parse_args(argv)
     try:

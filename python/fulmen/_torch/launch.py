@@ -84,20 +84,27 @@ def backward(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) ->
     return gradients
 
 
-def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    q = fields["q"]
-    if q.is_meta:
-        raise ValueError("explain: q is a meta tensor, but the answer depends on a real device.")
-    threads = torch.get_num_threads()
-    results = new_results(fields, wanted, needs_gradient(*fields.values()))
-    forward = _core.describe(_with_results(fields, results), False, threads)
-    if "cache_lengths" in fields:
-        return forward, None
+def forward_problem(fields: Fields, wanted: Wanted) -> Fields:
+    """What the forward pass would be given."""
+    return _with_results(fields, new_results(fields, wanted, needs_gradient(*fields.values())))
 
-    out, rows = results[0], q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=torch.float32)
+
+def backward_problem(fields: Fields, forward: Fields) -> Fields:
+    """What autograd would give the backward pass, after that `forward_problem`."""
+    q, out = fields["q"], forward["out"]
+    rows = q.new_empty(q.shape[0], q.shape[2], q.shape[1], dtype=torch.float32)
     dout = out if "format" in fields or out.dtype == q.dtype else q.new_empty(out.shape)
-    saved = {"out": out, "row_max": rows, "row_sum": rows, "dout": dout, "dlse": results[1]}
+    saved = {"out": out, "row_max": rows, "row_sum": rows, "dout": dout, "dlse": forward["lse"]}
     call = fields | saved
     terms = [name for name in TERMS if needs_gradient(fields.get(name))]
-    call = _with_gradients(call, new_gradients(call, None, terms))
-    return forward, _core.describe(call, True, threads)
+    return _with_gradients(call, new_gradients(call, None, terms))
+
+
+def describe(fields: Fields, wanted: Wanted) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    if fields["q"].is_meta:
+        raise ValueError("explain: q is a meta tensor, but the answer depends on a real device.")
+    threads, forward = torch.get_num_threads(), forward_problem(fields, wanted)
+    facts = _core.describe(forward, False, threads)
+    if "cache_lengths" in fields:
+        return facts, None
+    return facts, _core.describe(backward_problem(fields, forward), True, threads)

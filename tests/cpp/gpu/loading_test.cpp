@@ -6,8 +6,10 @@
 #include <string>
 #include <string_view>
 
+#include "api/support.hpp"
 #include "gpu/device.hpp"
 #include "gpu/nvrtc.hpp"
+#include "gpu/support.hpp"
 #include "gpu/system.hpp"
 #include "problem/error.hpp"
 #include "stand_in/driver.hpp"
@@ -217,6 +219,44 @@ TEST(Nvrtc, OneThatTheDriverCanUseComesBeforeANewerOne) {
         return compile_and_name_nvrtc();
       },
       "NVRTC 12");
+}
+
+Problem gpu_problem() {
+  Problem problem = backward_problem({.dim = 64, .v_dim = 64, .dtype = FULMEN_BFLOAT16});
+  problem.device = FULMEN_CUDA;
+  return problem;
+}
+
+// Returns the first error in making, preparing and running a plan for a GPU that is absent.
+std::string precompile(int32_t capability) {
+  gpu::add_nvrtc_folder(kFolder13);
+  const Problem problem = gpu_problem();
+  const fulmen_arguments arguments = Arguments();
+  fulmen_plan* plan = nullptr;
+  const bool ran = fulmen_plan_create_for(&problem, capability, &plan) == FULMEN_OK &&
+                   fulmen_plan_prepare(plan) == FULMEN_OK &&
+                   fulmen_plan_run(plan, &arguments) == FULMEN_OK;
+  fulmen_plan_destroy(plan);
+  return ran ? "" : fulmen_last_error();
+}
+
+TEST(Precompile, NeedsNoDriverAndLeavesADeviceNothingToCompile) {
+  expect_outcome(
+      [] {
+        const ScratchCache cache;
+        const std::string refusal = precompile(90);
+        const size_t compiled = cache.files().size();
+        const stand_in::State& driver = install_driver();
+        Plan(gpu_problem()).prepare();
+        return concat(refusal, " Loaded ", driver.modules_loaded > 0, ", compiled ",
+                      cache.files().size() - compiled);
+      },
+      testing::EndsWith("so it cannot run. Loaded 1, compiled 0"));
+}
+
+TEST(Precompile, SaysWhenTheCacheCannotBeWritten) {
+  const ScopedVariable folder("FULMEN_CACHE_DIR", "/dev/null/kernels");
+  expect_outcome([] { return precompile(80); }, HasSubstr("cannot be written to the kernel cache"));
 }
 
 }  // namespace

@@ -1,0 +1,1 @@
+"""`fulmen precompile`, which fills the kernel cache for a model without a GPU."""

@@ -1,0 +1,97 @@
+"""Calls that, between them, need every kernel of a model.
+
+They are made of CPU tensors that nothing reads, and go through the same translation as real ones.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fulmen import Cache, Sequences, _core, masks
+from fulmen._precompile.model import Attention
+from fulmen._request import translate
+from fulmen._serving import Serving
+from fulmen._torch import launch
+from fulmen._types import ONLY_OUT, Fields
+
+# Lengths choose among a few tiles, and between the kernels for few queries and for many.
+_QUERIES = (1, 2, 4, 8, 16, 17, 128, 192, 384)
+_EARLIER_KEYS = (0, 2048)
+_PAGE_SIZE = 16
+
+# What transformers' masks become, and its packed sequences.
+_UNCACHED = ("unmasked", "causal", "ranges", "holes", "packed")
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: Attention
+    dims: tuple[int, int]
+    queries: int
+    earlier_keys: int
+    form: str
+    cache_dtype: torch.dtype | None = None
+    is_latent: bool = False
+    dropout: float = 0.0
+    is_backward: bool = False
+
+    def kernel(self, capability: int) -> str:
+        name: str = _core.describe(self._fields(), self.is_backward, 0, capability)["kernel"]
+        return name
+
+    def compile(self, capability: int) -> None:
+        _core.precompile(self._fields(), self.is_backward, capability)
+
+    def _fields(self) -> Fields:
+        model, (dim, v_dim) = self.model, self.dims
+        kv_heads = 1 if self.is_latent else model.kv_heads
+        keys = self.queries + self.earlier_keys
+        rows = (1, keys) if self.cache_dtype is None else (keys // _PAGE_SIZE + 1, _PAGE_SIZE)
+        q = torch.empty(1, self.queries, model.heads, dim, dtype=model.dtype)
+        k = q.new_empty(*rows, kv_heads, dim, dtype=self.cache_dtype)
+        v = k[..., :v_dim] if self.is_latent else k.new_empty(*rows, kv_heads, v_dim)
+        sinks = torch.empty(model.heads, requires_grad=self.is_backward)
+
+        _, fields, _ = translate(
+            "explain", q, k, v, self._mask(keys), self._sequences(keys), None, None, model.softcap,
+            None, sinks if model.has_sinks else None, self.dropout, False, self._serving(q, k, v),
+        )  # fmt: skip
+        forward = launch.forward_problem(fields, ONLY_OUT)
+        return launch.backward_problem(fields, forward) if self.is_backward else forward
+
+    def _mask(self, keys: int) -> masks.Mask | None:
+        if self.form not in ("ranges", "holes"):
+            return None if self.form == "unmasked" else masks.causal()
+        mask = masks.key_ranges([[0, keys]] * self.queries)
+        return mask & masks.hidden_queries([[0, 0]]) if self.form == "holes" else mask
+
+    def _sequences(self, keys: int) -> Sequences | None:
+        if self.form != "packed":
+            return None
+        return Sequences([0, self.queries], [0, keys] if self.cache_dtype is None else None)
+
+    def _serving(self, q: Any, k: Any, v: Any) -> Serving | None:
+        if self.cache_dtype is None:
+            return None
+        new_k, new_v = (q.new_empty(1, self.queries, *x.shape[2:]) for x in (k, v))
+        cache = Cache(self.earlier_keys, [list(range(len(k)))])
+        return Serving(cache, new_k, None if self.is_latent else new_v)
+
+
+def of(model: Attention, cache_dtype: str | None, training: bool) -> Iterator[Problem]:
+    stored = [model.dtype, *([getattr(torch, cache_dtype)] if cache_dtype else [])]
+    for dims, queries, earlier in itertools.product(model.dims, _QUERIES, _EARLIER_KEYS):
+        for form in _UNCACHED:
+            problem = Problem(model, dims, queries, earlier, form)
+            yield problem
+            if training:
+                yield replace(problem, dropout=model.dropout)
+                yield replace(problem, dropout=model.dropout, is_backward=True)
+        for form, dtype in itertools.product(("causal", "packed"), stored):
+            yield Problem(model, dims, queries, earlier, form, dtype)
+            if model.latent is not None:
+                absorbed = sum(model.latent), model.latent[0]
+                yield Problem(model, absorbed, queries, earlier, form, dtype, is_latent=True)
