@@ -7,7 +7,7 @@ import torch
 
 import fulmen
 from fulmen import masks
-from harness import assert_accurate, capture, int32, random_inputs
+from harness import assert_accurate, capture, encode, int32, random_inputs
 from reference import band
 from serving_problems import Step, same_bytes
 
@@ -103,6 +103,24 @@ def test_a_plan_follows_tensors_made_in_inference_mode():
     assert all(torch.equal(*pair) for pair in outs)
 
 
+@pytest.mark.parametrize("name", ["float8_e5m2", "hifloat8"])
+def test_a_plan_appends_eight_bit_codes_as_they_are(name):
+    codes = [encode(x, name)[0] for x in random_inputs("cpu", queries=5)[:3]]
+    pools = [torch.zeros_like(x) for x in codes[1:]]
+
+    def typed(x):
+        return fulmen.Quantized(x, format=name) if name == "hifloat8" else x.view(torch.float8_e5m2)
+
+    q, k, v = map(typed, codes)
+    plan = fulmen.plan(cache=fulmen.Cache([0]))
+
+    for _ in range(3):
+        out = plan.run(q, *map(typed, pools), new_k=k, new_v=v)
+
+    assert all(map(torch.equal, pools, codes[1:]))
+    torch.testing.assert_close(out, fulmen.attention(q, k, v))
+
+
 def test_a_plan_without_a_cache_fills_strided_buffers():
     q, k, v, _ = (x[0] for x in random_inputs("cpu", queries=9, heads=2))
     options = {"sequences": fulmen.Sequences([0, 4, 9]), "mask": masks.causal()}
@@ -180,8 +198,8 @@ def test_a_captured_step_follows_lengths_and_pages_cuda(way):
     engine, chunk = Engine("cuda"), 8 if way == "chunked plan" else 21
     options = {"cache": engine.cache, "mask": masks.chunk(8) if chunk == 8 else None}
     run, given = (fulmen.attention, options) if way == "call" else (fulmen.plan(**options).run, {})
-    engine.call(run, **given), engine.call(run, **given)
-    graph, out = capture(lambda: engine.call(run, **given))
+    # Two layers, so that warming up settles the plan.
+    graph, (_, out) = capture(lambda: [engine.call(run, **given) for _ in range(2)])
 
     def replay():
         graph.replay()

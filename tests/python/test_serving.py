@@ -9,7 +9,16 @@ import torch
 
 import fulmen
 from fulmen import masks
-from harness import assert_rows, int32, poisoned_allocations, ramp, randn, random_inputs
+from harness import (
+    assert_accurate,
+    assert_rows,
+    int32,
+    poisoned_allocations,
+    ramp,
+    randn,
+    random_inputs,
+    run,
+)
 from reference import Block, Reference, band
 from serving_problems import Step, same_bytes
 
@@ -204,6 +213,30 @@ def test_a_kept_mask_follows_lengths_that_change_in_place():
     lengths.fill_(36)
 
     assert_rows(fulmen.attention(q, k, v, cache=cache, mask=mask), [34.5])
+
+
+@pytest.mark.parametrize("way", ["cached", "dense", "packed"])
+def test_drafts_that_are_not_copied_are_followed(way):
+    q, k, v, _ = ramp("cpu", torch.float32, queries=1, keys=4)
+    visible = torch.tensor([False, True])
+    options = {
+        "cached": {"cache": fulmen.Cache([4])},
+        "dense": {},
+        "packed": {"sequences": fulmen.Sequences([0, 1], [0, 4])},
+    }[way]
+    plan = fulmen.plan(mask=masks.recent(visible, copy=False), **options)
+    for _ in range(3):
+        assert_rows(plan.run(q, k, v), [7 / 3])
+
+    visible.logical_not_()
+
+    assert_rows(plan.run(q, k, v), [2])
+
+
+def test_batch_invariance_leaves_the_gradients_of_an_uncached_call():
+    q, k, v, dout = random_inputs("cpu", queries=9)
+
+    assert_accurate(run(q, k, v, dout, batch_invariant=True), q, k, v, dout)
 
 
 def test_sequences_share_pages_and_new_tokens_have_their_own_offsets():

@@ -34,8 +34,8 @@ def place(values: Array, like: Tensor, copies: dict[Hashable, Tensor]) -> Tensor
         if _is_capturing(like):
             raise RuntimeError(
                 f"attention: lengths, offsets or ranges cannot be copied to {device} while a CUDA "
-                "graph is captured. Use the same mask or Sequences in a call before the capture, "
-                "or make them from tensors on that device."
+                "graph is captured. Use the same mask, Sequences or Cache in a call before the "
+                "capture, or make them from tensors on that device."
             )
         # Autograd cannot save inference tensors. A copy from the host blocks, so any stream may
         # read it afterwards.

@@ -48,9 +48,13 @@ def attend_into(
     out, lse = fields.get("out"), fields.get("lse")
     q = fields["q"]
     if out is None:
-        out = fields["out"] = q.new_empty((*q.shape[:-1], fields["v"].shape[-1]), dtype=out_dtype)
+        *shape, _ = q.shape
+        shape.append(fields["v"].shape[-1])
+        # A keyword costs a microsecond.
+        out = q.new_empty(*shape) if out_dtype is None else q.new_empty(*shape, dtype=out_dtype)
+        fields["out"] = out
     if with_lse and lse is None:
         *batch, queries, heads, _ = q.shape
-        lse = fields["lse"] = q.new_empty((*batch, heads, queries), dtype=torch.float32)
+        lse = fields["lse"] = q.new_empty(*batch, heads, queries, dtype=torch.float32)
     _core.run(fields, False, get_num_threads(), new_words)
     return out, lse

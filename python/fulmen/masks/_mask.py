@@ -127,13 +127,12 @@ class Mask:
 
         # What depends on the offsets of packed sequences would miss a change made to them in place.
         ignores_offsets = packing is None or self._ignores_offsets()
-        is_kept = (ignores_offsets or fixed is not None) and not any(
-            leaf.is_borrowed() for term in self._factors for leaf in term.leaves()
-        )
+        may_change = any(leaf.is_borrowed() for term in self._factors for leaf in term.leaves())
+        is_kept = (ignores_offsets or fixed is not None) and not may_change
 
         def build() -> Visibility:
             grid = Grid(framework, q, shape, packing)
-            forms = _lower.lower(grid, windows, self._factors, self._built)
+            forms = _lower.lower(grid, windows, self._factors, {} if may_change else self._built)
             if not (is_kept and framework.may_wait(q)):
                 return forms
             if forms.blocks is not None and packing is None:
