@@ -362,7 +362,7 @@ typedef struct fulmen_arguments {
 /* What a plan will do. The strings live as long as the plan. */
 typedef struct fulmen_plan_info {
   size_t size;
-  const char* backend;  /* "cpu", "hopper" or "portable" */
+  const char* backend;  /* "cpu", "hopper", "portable" or "decode" */
   const char* kernel;   /* For people to read; the form may change. */
   const char* repacked; /* The tensors copied through the workspace, as "q, dq", or "". */
   int32_t query_tile;

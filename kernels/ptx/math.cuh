@@ -54,6 +54,28 @@ FULMEN_INLINE uint32_t pack_e4m3(float a, float b, float c, float d) {
   return four;
 }
 
+// Byte n of the result is the byte of `x` that hex digit n of `selector` names, or 0 if that is 4.
+FULMEN_INLINE uint32_t select_bytes(uint32_t x, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(x) : "r"(selector));
+  return x;
+}
+
+// The two low bytes as a pair of fp16.
+FULMEN_INLINE uint32_t widen_e4m3(uint32_t two) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(two)));
+#else
+  // With its fields in fp16's places, a code is 2^-8 of its value. Only NaN carries when 1 is
+  // added, and the carry fills the exponent.
+  const uint32_t codes = select_bytes(two, 0x1404);
+  const uint32_t sizes = codes & 0x7f007f00U;
+  pair = (codes ^ sizes) | (sizes | ((sizes + 0x01000100U) & 0x80008000U)) >> 1;
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+#endif
+  return pair;
+}
+
 template <Element kElement>
 FULMEN_INLINE float2 unpack(uint32_t pair) {
   if constexpr (kElement == Element::kBfloat16) {

@@ -32,6 +32,13 @@ FULMEN_INLINE void arrive(Barrier& barrier, bool condition = true) {
       : "memory");
 }
 
+// Arrives once every cp.async that this thread has started has landed. It does not block.
+FULMEN_INLINE void arrive_after_copies(Barrier& barrier) {
+  asm volatile(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
 FULMEN_INLINE void arrive_expecting(Barrier& barrier, uint32_t bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -43,12 +50,22 @@ FULMEN_INLINE void arrive_expecting(Barrier& barrier, uint32_t bytes) {
 // having completed parity 1. try_wait can time out, hence the loop, which is inside the assembly so
 // that the compiler does not take what follows for divergent code.
 FULMEN_INLINE void wait(const Barrier& barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "  @!done bra again; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
+#else
+  // This test returns at once. The sleep leaves the scheduler to the warp that is waited for.
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "  @!done nanosleep.u32 20; @!done bra again; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+#endif
 }
 
 // A __syncthreads() that tells whether any thread's `x` is true.
@@ -79,6 +96,17 @@ FULMEN_INLINE void grow_registers() {
 // Returns the counter and adds one to it, or sets it to 0 if it had reached `last`.
 FULMEN_INLINE uint32_t count_and_wrap(uint32_t* counter, uint32_t last) {
   return atomicInc(counter, last);
+}
+
+// Counts one of `arrivals`. It is true for the last, which sets the counter back to 0, and sees
+// what barriers have put ahead of each of the other calls in its block.
+FULMEN_INLINE bool arrive_last(uint32_t* counter, uint32_t arrivals) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(arrivals - 1)
+               : "memory");
+  return before == arrivals - 1;
 }
 
 FULMEN_INLINE void set_bits(int32_t* word, int32_t bits) { atomicOr(word, bits); }

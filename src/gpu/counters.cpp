@@ -14,7 +14,7 @@
 namespace fulmen::gpu {
 namespace {
 
-constexpr size_t kSlotsPerChunk = 2048;
+constexpr size_t kSlotsPerChunk = 1024;
 constexpr size_t kReservedSlots = 256;
 
 struct Owner {

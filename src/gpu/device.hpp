@@ -75,7 +75,8 @@ struct TensorMapShape {
 
 TensorMap encode_tensor_map(const TensorMapShape& shape);
 
-constexpr uint32_t kCounterWords = 8;
+// Two for each block of a decode kernel.
+constexpr uint32_t kCounterWords = 512;
 
 // Device words that are zero whenever a kernel on `stream` starts, provided that every kernel
 // leaves them so. Each stream, and each stream of each captured graph, has its own.

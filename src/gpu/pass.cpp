@@ -37,7 +37,7 @@ Pass::Pass(const Problem& description, Abilities abilities)
          "CPU does.");
   }
   if (problem().has_cache()) appender_.emplace(problem(), device_, q_, !tidies());
-  if (problem().is_mapped() && has_work()) map_.emplace(problem());
+  if (problem().is_mapped() && has_work() && !abilities.unmapped) map_.emplace(problem());
   if (builds_map()) map_offset_ = reserve({static_cast<int64_t>(tile_map_bytes())});
   if (OptionalResults::are_wanted(problem()))
     optional_results_.emplace(problem(), device_, workspace_);

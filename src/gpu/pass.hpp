@@ -27,7 +27,8 @@ bool is_uneven(const Problem& problem);
 struct Abilities {
   bool eight_bit = false;      // They read q, k and v as the caller gives them.
   bool split_queries = false;  // They read q through query_rows().
-  bool tidies = false;  // They clear the tokens of no sequence, and report in the status word.
+  bool tidies = false;    // They clear the tokens of no sequence, and report in the status word.
+  bool unmapped = false;  // They read every mask that they take without a tile map.
 };
 
 class Pass : public Plan {

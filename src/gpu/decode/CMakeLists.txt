@@ -1,1 +1,1 @@
-target_sources(fulmen_objects PRIVATE decoder.cpp)
+target_sources(fulmen_objects PRIVATE decoder.cpp plan.cpp programs.cpp)

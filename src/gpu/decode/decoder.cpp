@@ -1,17 +1,137 @@
 #include "gpu/decode/decoder.hpp"
 
-#include "problem/error.hpp"
+#include "gpu/decode/plan.hpp"
+#include "gpu/decode/programs.hpp"
+#include "gpu/features.hpp"
+#include "gpu/helper_programs.hpp"
+#include "gpu/plan.hpp"
 
 namespace fulmen::decode {
+namespace {
 
-int32_t most_queries(const Problem&, const gpu::DeviceProperties&) { return 0; }
+constexpr int32_t kMostBlocks = gpu::kCounterWords / 2;
+constexpr int32_t kLargestTeam = 8;
+constexpr int32_t kFixedPiecesBytes = 512 << 10;  // Of one unit's partial results, if possible.
+constexpr int64_t kMostTableLines = 2048;
 
-Decoder::Decoder(const Problem&, const gpu::DeviceProperties&, int32_t) {
-  fail(FULMEN_UNSUPPORTED, "the decode kernels take no problem yet.");
+// A tenth of the multiprocessors may stay idle: the others still fill the memory's bandwidth.
+bool is_most_of(int32_t used, int32_t all) { return used * 10 >= all * 9; }
+
+// Blocks that read the same keys at the same time share them in L2, or share pages of DRAM.
+int32_t team_size(int32_t lanes, int32_t blocks) {
+  int32_t size = kLargestTeam;
+  while (lanes % size != 0 || !is_most_of(blocks / size * size, blocks)) --size;
+  return size;
 }
 
-size_t Decoder::workspace_bytes() const { return 0; }
-void Decoder::load(const gpu::DeviceScope&) const {}
-void Decoder::launch(const Operands&, const fulmen_arguments&, void*, uint32_t*) const {}
+// If it can, it cuts sequences of one length at the fewest places.
+int32_t even_teams(int32_t most, int64_t units) {
+  for (int32_t teams = most; is_most_of(teams, most); --teams) {
+    if (units % teams == 0 || teams % units == 0) return teams;
+  }
+  return most;
+}
+
+Sharing share(const Problem& p, const Config& config, int32_t blocks, int32_t most_queries) {
+  const int32_t parts = ceil_div(usual_queries(p) * p.group(), config.rows());
+  const int32_t pass_queries = parts * config.rows() / p.group();
+  const int32_t size = team_size(p.kv_heads * parts, blocks);
+  const int32_t rounds = p.kv_heads * parts / size;
+  const int32_t slot_bytes = config.rows() * config.v_dim * 4;
+  Sharing s{
+      .most_queries = most_queries,
+      .pass_queries = Divisor::of(pass_queries),
+      .parts = Divisor::of(parts),
+      .rounds = Divisor::of(rounds),
+      .team_size = Divisor::of(size),
+      .teams = 0,
+      .least_share = config.wgmma ? 4 : 2,
+      .margin = config.wgmma ? 1 : 2,
+      .fixed_pieces = p.batch_invariant != 0 ? clamp(kFixedPiecesBytes / slot_bytes, 4, kFanIn) : 0,
+      .slot_rows = lesser(config.rows(), lesser(pass_queries, p.queries) * p.group())};
+  const int64_t passes = int64_t{p.batch} * ceil_div(p.queries, pass_queries);
+  const int64_t units = (p.is_packed() ? greater<int64_t>(passes, p.sequences) : passes) * rounds;
+  const int64_t longest_line =
+      lesser(units, kMaxExtent) * (ceil_div(p.keys, config.key_tile) + 2 * s.margin);
+  s.teams = static_cast<int32_t>(
+      clamp<int64_t>(longest_line / s.least_share, 1, even_teams(blocks / size, units)));
+  return s;
+}
+
+}  // namespace
+
+int32_t most_queries(const Problem& problem, const gpu::DeviceProperties& /*device*/) {
+  const bool is_chosen = gpu::forced_family().empty() && obstacle(problem).empty();
+  return is_chosen ? kFewQueries : 0;
+}
+
+Decoder::Decoder(const Problem& problem, const gpu::DeviceProperties& device, int32_t most_queries)
+    : problem_(problem),
+      config_(config_of(structure_of(problem), device)),
+      program_(program_of(config_, device)) {
+  if (!gpu::has_scores(problem)) return;
+  const int32_t blocks = lesser(device.multiprocessors - problem.free_multiprocessors, kMostBlocks);
+  sharing_ = share(problem, config_, blocks, most_queries);
+}
+
+size_t Decoder::workspace_bytes() const {
+  const size_t slots = static_cast<size_t>(sharing_.slots()) * sharing_.team_size.value;
+  return slots * sharing_.slot_rows * config_.partial_row_bytes();
+}
+
+void Decoder::load(const gpu::DeviceScope& scope) const {
+  kernel_ =
+      gpu::load_kernel(scope, program_, "fulmen_decode", config_.threads(), config_.shared_bytes());
+}
+
+Cache Decoder::cache(const fulmen_arguments& a) const {
+  Cache cache = problem_.cache(a);
+  if (!problem_.has_cache()) cache.pages = problem_.batch;
+  return cache;
+}
+
+int32_t Decoder::table_lines() const {
+  const fulmen_layout& table = problem_.page_table;
+  const bool is_compact =
+      table.strides[1] == 1 && (table.shape[0] == 1 || table.strides[0] == table.shape[1]);
+  const int64_t lines = ceil_div<int64_t>(table.shape[0] * table.shape[1], 32);
+  return is_compact && lines <= kMostTableLines ? static_cast<int32_t>(lines) : 0;
+}
+
+void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* workspace,
+                     uint32_t* counters) const {
+  const Problem& p = problem_;
+  const auto& ranges = p.key_ranges.strides;
+  const bool is_paged = is_present(p.page_table);
+  const Parameters parameters{
+      .sharing = sharing_,
+      .geometry = {.queries = p.query_packing(a),
+                   .keys = p.key_packing(a),
+                   .band = p.band,
+                   .ranges = {a.key_ranges, ranges[0], ranges[2], ranges[3]},
+                   .heads = p.heads,
+                   .kv_heads = p.kv_heads,
+                   .group = p.group()},
+      .cache = cache(a),
+      .page_size = is_paged ? Divisor::of(static_cast<int32_t>(p.k.shape[kToken])) : Divisor{},
+      .group = Divisor::of(p.group()),
+      .table_lines = table_lines(),
+      .q = operands.q,
+      .kv = operands.cache,
+      .out = operands.out,
+      .statistics = operands.statistics,
+      .partials = workspace,
+      .counters = counters,
+      .scale = p.scale,
+      .wide = gpu::result_element_of(p) == Element::kFloat32,
+      .alibi_square_root = p.alibi == FULMEN_ALIBI_SQRT,
+      .tidies = sharing_.most_queries == kEverySequence,
+      .most_queries = p.most_queries,
+      .most_keys = p.most_keys,
+      .status = a.status,
+      .recent = p.forms(a).recent,
+      .terms = p.terms(a)};
+  gpu::launch(kernel_, sharing_.teams * sharing_.team_size.value, a.stream, &parameters);
+}
 
 }  // namespace fulmen::decode

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/cache.h"
+#include "decode/parameters.h"
 #include "gpu/device.hpp"
 #include "problem/problem.hpp"
 
@@ -24,16 +24,31 @@ class Decoder {
     Statistics statistics;
   };
 
-  // It serves the sequences with at most `most_queries` queries. The problem has scores, and
-  // outlives it.
+  // With this for `most_queries` it is the only attention kernel. It then also clears the tokens of
+  // no sequence, and reports in the status word.
+  static constexpr int32_t kEverySequence = INT32_MAX;
+
+  // It serves the sequences with at most `most_queries` queries. The problem outlives it.
   Decoder(const Problem& problem, const gpu::DeviceProperties& device, int32_t most_queries);
 
+  const Config& config() const { return config_; }
+  const gpu::Program& program() const { return program_; }
   size_t workspace_bytes() const;
 
   void load(const gpu::DeviceScope& scope) const;
-  // `workspace` is its own part of the caller's.
+  // The problem has scores. `workspace` is the decoder's own part of the caller's.
   void launch(const Operands& operands, const fulmen_arguments& a, void* workspace,
               uint32_t* counters) const;
+
+ private:
+  Cache cache(const fulmen_arguments& a) const;
+  int32_t table_lines() const;
+
+  const Problem& problem_;
+  Config config_;
+  gpu::Program program_;
+  Sharing sharing_{};
+  mutable gpu::Kernel kernel_;
 };
 
 }  // namespace fulmen::decode

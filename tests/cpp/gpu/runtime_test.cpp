@@ -120,18 +120,20 @@ TEST_F(Runtime, ATensorMapThatIsRefusedIsDescribed) {
 
 TEST_F(Runtime, EachStreamHasZeroedCountersOfItsOwn) {
   const DeviceScope scope(0);
-  std::set<const uint32_t*> words;
+  std::set<const uint32_t*> slots;
   Stream stream;  // One handle with many ids, as when streams are destroyed and created.
   for (size_t i = 0; i < kManySlots; ++i) {
     stream.id = new_id();
     const uint32_t* counters = stream_counters(scope, &stream);
     ASSERT_EQ(stream_counters(scope, &stream), counters);
-    for (const uint32_t& word : std::span(counters, gpu::kCounterWords)) {
-      ASSERT_EQ(word, 0U);
-      words.insert(&word);
-    }
+    ASSERT_EQ(std::count(counters, counters + gpu::kCounterWords, 0U), gpu::kCounterWords);
+    slots.insert(counters);
   }
-  EXPECT_EQ(words.size(), kManySlots * gpu::kCounterWords);
+  EXPECT_EQ(slots.size(), kManySlots);
+  const auto overlap = [](const uint32_t* a, const uint32_t* b) {
+    return a + gpu::kCounterWords > b;
+  };
+  EXPECT_EQ(std::ranges::adjacent_find(slots, overlap), slots.end());
 }
 
 TEST_F(Runtime, DefaultStreamsAreToldApartByDeviceAndThread) {

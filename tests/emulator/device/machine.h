@@ -65,6 +65,8 @@ void wait_for_count(const int32_t& count, int32_t value);
 void start_copy(uint32_t to, const void* from, bool exists);
 void commit_copies();
 void wait_for_copies(int pending);
+void arrive_after_copies(uint32_t barrier);
+void prefetch(const void* data);
 
 void store_matrices(uint32_t row, const uint32_t* x);
 void load_matrices(uint32_t* x, uint32_t row, bool transposed);
@@ -91,6 +93,7 @@ void wait_for_products(int pending);
 
 uint32_t pack(Format format, float low, float high);
 uint32_t to_e4m3(float x);
+float from_e4m3(uint8_t code);
 float widen(Format format, uint16_t bits);
 
 }  // namespace emulator

@@ -173,9 +173,14 @@ void start_copy(uint32_t to, const void* from, bool exists) {
   char* chunk =
       self->block->shared.write("a cp.async", to, kChunkBytes, kChunkBytes, Proxy::kGeneric);
   std::memset(chunk, kPoison, kChunkBytes);
-  self->copies.add([chunk, source = exists ? from : nullptr] {
+  self->copies.add([chunk, to, block = self->block, source = exists ? from : nullptr] {
     fill(chunk, source, source == nullptr ? 0 : kChunkBytes);
+    if (self == nullptr) block->shared.land_unseen(to);
   });
+}
+
+void prefetch(const void* data) {
+  check_global("a prefetch", reinterpret_cast<uintptr_t>(data), 1);
 }
 
 void commit_copies() { self->copies.commit(); }

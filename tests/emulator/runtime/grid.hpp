@@ -38,6 +38,12 @@ class Groups {
     for (; next != unfinished_.end() && next->first + pending < committed_; ++next) next->second();
     unfinished_.erase(unfinished_.begin(), next);
   }
+  // Leaves it to the caller to finish them all.
+  Action take() {
+    return [taken = std::exchange(unfinished_, {})] {
+      for (const auto& [group, finish] : taken) finish();
+    };
+  }
   bool empty() const { return unfinished_.empty(); }
 
  private:

@@ -18,19 +18,6 @@ constexpr int kMostColumns = 256;
 using Eight = __m256;
 using Left = float[kRows][kDepth];
 
-float from_e4m3(uint8_t code) {
-  static const auto kValues = [] {
-    std::array<float, 256> values{};
-    for (int i = 0; i < 256; ++i) {
-      const int exponent = i / 8 % 16;
-      const auto digits = static_cast<float>(exponent == 0 ? i % 8 * 2 : i % 8 + 8);
-      values.at(i) = i % 128 == 127 ? NAN : std::ldexp(i < 128 ? digits : -digits, exponent - 10);
-    }
-    return values;
-  }();
-  return kValues.at(code);
-}
-
 // A product of 8-bit elements takes two passes: over the even ones, and over the odd ones.
 struct Reading {
   Format format;
@@ -177,6 +164,19 @@ uint32_t pack(Format format, float low, float high) {
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   };
   return narrow(low) | narrow(high) << 16;
+}
+
+float from_e4m3(uint8_t code) {
+  static const auto kValues = [] {
+    std::array<float, 256> values{};
+    for (int i = 0; i < 256; ++i) {
+      const int exponent = i / 8 % 16;
+      const auto digits = static_cast<float>(exponent == 0 ? i % 8 * 2 : i % 8 + 8);
+      values.at(i) = i % 128 == 127 ? NAN : std::ldexp(i < 128 ? digits : -digits, exponent - 10);
+    }
+    return values;
+  }();
+  return kValues.at(code);
 }
 
 uint32_t to_e4m3(float x) {

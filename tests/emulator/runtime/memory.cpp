@@ -116,7 +116,11 @@ char* SharedMemory::write(const char* what, uint32_t address, uint32_t bytes, ui
 const char* SharedMemory::begin_async_read(const char* what, uint32_t address) {
   const char* pointer = check(what, address, kChunkBytes, kChunkBytes);
   Chunk& chunk = chunk_at(address);
-  if (chunk.writer != kNobody && self->block->threads[chunk.writer].proxy_fences == chunk.fences) {
+  if (chunk.writer == kAnybody && fences_ == chunk.fences) {
+    fault("race: ", what, " reads offset ", address - kFirstAddress,
+          " of shared memory, where a cp.async has landed with no publish_to_async_proxy() since");
+  }
+  if (chunk.writer >= 0 && self->block->threads[chunk.writer].proxy_fences == chunk.fences) {
     fault("race: ", what, " reads offset ", address - kFirstAddress,
           " of shared memory, which thread ", chunk.writer,
           " wrote with no publish_to_async_proxy() since");
@@ -134,7 +138,10 @@ uint32_t shared_address(const void* pointer) {
   return shared.address_of(address);
 }
 
-void publish_to_async_proxy() { ++self->proxy_fences; }
+void publish_to_async_proxy() {
+  ++self->proxy_fences;
+  self->block->shared.count_fence();
+}
 
 // What the sanitizers make a kernel call.
 // NOLINTBEGIN(bugprone-reserved-identifier)

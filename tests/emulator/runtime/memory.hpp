@@ -43,12 +43,21 @@ class SharedMemory {
   enum class Proxy { kGeneric, kAsync };
   char* write(const char* what, uint32_t address, uint32_t bytes, uint32_t alignment, Proxy proxy);
 
+  // A cp.async that reports to a barrier lands outside its thread, so the proxy fence is left to
+  // whoever waits there.
+  void land_unseen(uint32_t address) {
+    chunk_at(address).writer = kAnybody;
+    chunk_at(address).fences = fences_;
+  }
+  void count_fence() { ++fences_; }
+
   // Between these two, nothing may write the chunk.
   const char* begin_async_read(const char* what, uint32_t address);
   void end_async_read(uint32_t address) { --chunk_at(address).readers; }
 
  private:
   static constexpr int16_t kNobody = -1;
+  static constexpr int16_t kAnybody = -2;
 
   struct Chunk {
     uint16_t readers = 0;
@@ -61,6 +70,7 @@ class SharedMemory {
 
   uint32_t capacity_;
   uint32_t claimed_ = 0;
+  uint32_t fences_ = 0;  // Of all threads.
   std::unique_ptr<char, decltype(&std::free)> bytes_;
   std::vector<Chunk> chunks_;
 };

@@ -104,6 +104,20 @@ void land_on_barrier(uint32_t barrier, uint32_t bytes, Action copy) {
   if (!state.waiting.empty()) release_loads(state);
 }
 
+void arrive_after_copies(uint32_t barrier) {
+  MemoryBarrier& state = barrier_at(barrier);
+  Block& block = *self->block;
+  ++block.unfinished_loads;
+  state.loads.emplace_back([&state, &block, copy = self->copies.take()] {
+    copy();
+    --block.unfinished_loads;
+    if (state.missing == 0) fault("an mbarrier gets more than its ", state.arrivals, " arrivals");
+    --state.missing;
+    flip_if_complete(state);
+  });
+  if (!state.waiting.empty()) release_loads(state);
+}
+
 void open_if_complete(Block& block, NamedBarrier& barrier) {
   if (barrier.arrived == 0 || barrier.arrived < threads_expected(block, barrier)) return;
   barrier.arrived = 0;

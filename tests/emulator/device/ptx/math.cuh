@@ -38,6 +38,17 @@ inline uint32_t pack_e4m3(float a, float b, float c, float d) {
   return to_e4m3(a) | to_e4m3(b) << 8 | to_e4m3(c) << 16 | to_e4m3(d) << 24;
 }
 
+inline uint32_t select_bytes(uint32_t x, uint32_t selector) {
+  uint32_t bytes = 0;
+  for (int n = 0; n < 4; ++n) bytes |= (uint64_t{x} >> 8 * (selector >> 4 * n & 7) & 0xff) << 8 * n;
+  return bytes;
+}
+
+inline uint32_t widen_e4m3(uint32_t two) {
+  using emulator::from_e4m3;
+  return pack<Element::kFloat16>(from_e4m3(two & 0xff), from_e4m3(two >> 8 & 0xff));
+}
+
 template <Element kElement>
 float2 unpack(uint32_t pair) {
   constexpr emulator::Format kFormat = emulator::format_of(kElement);

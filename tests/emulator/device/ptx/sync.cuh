@@ -21,6 +21,10 @@ inline void arrive(Barrier& barrier, bool condition = true) {
   emulator::yield();
 }
 
+inline void arrive_after_copies(Barrier& barrier) {
+  emulator::arrive_after_copies(shared_address(&barrier));
+}
+
 inline void arrive_expecting(Barrier& barrier, uint32_t bytes) {
   emulator::arrive_at_barrier(shared_address(&barrier), bytes);
 }
@@ -49,6 +53,10 @@ void shrink_registers() {
 template <int kCount>
 void grow_registers() {
   emulator::set_registers(kCount, true);
+}
+
+inline bool arrive_last(uint32_t* counter, uint32_t arrivals) {
+  return emulator::count_and_wrap(counter, arrivals - 1) == arrivals - 1;
 }
 
 inline void set_bits(int32_t* word, int32_t bits) { *word |= bits; }

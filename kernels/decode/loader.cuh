@@ -1,0 +1,260 @@
+// The four warps that find the block's pieces and copy their rows to shared memory. They run ahead
+// of the workers as far as the rings allow, from one piece into the next.
+#pragma once
+
+#include "decode/schedule.cuh"
+#include "hopper/ring.cuh"
+#include "portable/tile.cuh"
+#if __CUDA_ARCH__ >= 900
+#include "ptx/tma.cuh"
+#endif
+
+namespace fulmen::decode {
+
+using hopper::Gates;
+using hopper::Ring;
+
+constexpr Element kElement = kConfig.element;
+constexpr int kWorkerThreads = kConfig.worker_threads();
+constexpr int kPieceStages = 4;
+constexpr int kKeySlabs = kConfig.key_slabs();
+constexpr int kFirstValueSlab = kConfig.latent ? 0 : kKeySlabs;
+
+// A tile of K and then one of V. Two 8-bit codes take the place of one element.
+using Stage = portable::Tile<kElement, kKeyTile, (kKeySlabs + kConfig.value_slabs()) * 64>;
+using QueryTile = portable::Tile<kElement, kRows, kConfig.qk_dim>;
+
+template <class Handed>
+struct Shared {
+  Stage stages[kConfig.stages];
+  QueryTile queries[kConfig.query_stages];
+  Handed handed;  // From one worker to another.
+  Piece pieces[kPieceStages];
+  Gates<kConfig.stages> stage_gates;
+  Gates<kConfig.query_stages> query_gates;
+  Gates<kPieceStages> piece_gates;
+  Survey survey;
+  bool is_last;
+
+  // Every worker calls it first. Four warps of them read Q.
+  FULMEN_INLINE void start() {
+    static_assert(sizeof(Shared) <= kConfig.shared_bytes());
+    if (threadIdx.x == kLoaderThreads) {
+      stage_gates.initialize(kLoaderThreads, kWorkerThreads / 32);
+      query_gates.initialize(kLoaderThreads, 4);
+      piece_gates.initialize(1, kWorkerThreads / 32);
+    }
+    ptx::sync_named<kWorkerThreads>(kWorkerBarrier);
+    ptx::arrive_named<kConfig.threads()>(kStartBarrier);
+  }
+
+  // A worker calls it, to have work(piece) called for each piece.
+  FULMEN_INLINE void for_each_piece(const auto& work) {
+    ROLLED
+    for (Ring ring(pieces, piece_gates); ptx::uniform(ring.acquire().rows) != 0; ring.release()) {
+      work(ring.slot());
+      ptx::sync_warp();
+    }
+  }
+};
+
+// One row of a tensor that may come in two parts. Eight lanes copy it together, each the
+// same chunk of every slab.
+struct Source {
+  uint64_t front;
+  int32_t front_bytes;
+  uint64_t tail = 0;
+  int32_t tail_bytes = 0;
+
+  template <int kBytes>
+  FULMEN_INLINE static uint64_t start(const Rows& rows, uint32_t batch, uint32_t token,
+                                      uint32_t head) {
+    const int64_t offset =
+        head * rows.head_stride + batch * rows.batch_stride + token * rows.token_stride;
+    return reinterpret_cast<uint64_t>(rows.data) + offset * kBytes;
+  }
+  template <int kBytes>
+  FULMEN_INLINE static Source of(const Rows& front, const Rows& tail, uint32_t batch,
+                                 uint32_t token, uint32_t head) {
+    return {start<kBytes>(front, batch, token, head), front.dim * kBytes,
+            start<kBytes>(tail, batch, token, head), tail.dim * kBytes};
+  }
+
+  // That of another lane.
+  template <bool kHasTail>
+  FULMEN_INLINE Source from_lane(int lane) const {
+    const auto fetch = [&](uint64_t x) {
+      return uint64_t{ptx::from_lane(x >> 32, lane)} << 32 | ptx::from_lane(x, lane);
+    };
+    return {fetch(front), front_bytes, kHasTail ? fetch(tail) : 0, tail_bytes};
+  }
+
+  // What does not exist becomes zeros, so that NaN in an unused slot never meets a weight.
+  template <int kSlabs, class Tile>
+  FULMEN_INLINE void copy(const Tile& tile, int row, int chunk, int first_slab, bool exists) const {
+    const int first_byte = chunk * 16;
+    const uint32_t to = tile.address(row, chunk);
+    const int end = (exists ? front_bytes + tail_bytes : 0) - first_byte;
+    const uint64_t in_front = front + first_byte;
+    const uint64_t in_tail = tail + (first_byte - front_bytes);
+    UNROLLED
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int byte = slab * kSlabBytes;
+      const uint64_t from = tail_bytes == 0 || first_byte + byte < front_bytes ? in_front : in_tail;
+      ptx::start_copy(Tile::moved(to, 0, 8 * (first_slab + slab)),
+                      reinterpret_cast<const void*>(from + byte), byte < end);
+    }
+  }
+};
+
+class Loader {
+ public:
+  template <class Handed>
+  FULMEN_INLINE Loader(const Parameters& p, Shared<Handed>& shared)
+      : p_(p),
+        survey_(shared.survey),
+        stages_(shared.stages, shared.stage_gates),
+        queries_(shared.queries, shared.query_gates),
+        pieces_(shared.pieces, shared.piece_gates),
+        warp_(ptx::warp()) {}
+
+  FULMEN_INLINE void run() {
+    Walk(p_, survey_).run([&](const Piece& piece, const CachedKeys& keys, const auto& place) {
+      load(piece, keys, place);
+    });
+    if (warp_ == 0) announce({}, {});
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+ private:
+  static constexpr int kWarpKeys = kKeyTile / 4;
+  static constexpr int kBytes = kConfig.code_bytes();
+  // A look-up queues behind the copies in flight, so those of 512 keys go out together, a batch
+  // ahead. The warp's n-th key of a batch is in word n / 32 of lane n % 32.
+  static constexpr int kWords = 4;
+  static constexpr int kWordTiles = 32 / kWarpKeys;
+  static constexpr int kBatchTiles = kWords * kWordTiles;
+  static constexpr int kPrefetchTiles = 2;
+  struct Pages {
+    int32_t words[kWords];
+  };
+
+  FULMEN_INLINE void announce(Piece piece, const Place& place) {
+    piece.place = place;
+    Piece& slot = pieces_.claim();
+    if (ptx::lane() == 0) slot = piece;
+    pieces_.publish();
+  }
+
+  FULMEN_INLINE void load(const Piece& piece, const CachedKeys& keys, const auto& place) {
+    const int32_t end = keys.slots.begin + piece.keys.end;
+    int32_t slot = keys.slots.begin + piece.keys.begin;
+    Pages ahead = look_up(keys, slot, end);
+    if (warp_ == 0) announce(piece, place());
+    load_queries(piece);
+    Pages pages{};
+    const int32_t tiles = ptx::uniform(tiles_of(piece.keys));
+    ROLLED
+    for (int32_t tile = 0; tile < tiles; ++tile, slot += kKeyTile) {
+      if (tile % kBatchTiles == 0) {
+        pages = ahead;
+        ahead = look_up(keys, slot + kBatchTiles * kKeyTile, end);
+      } else if (tile % kWordTiles == 0) {
+        pages = {{pages.words[1], pages.words[2], pages.words[3]}};
+      }
+      load_tile(pages.words[0], tile % kWordTiles * kWarpKeys, slot, end, piece.kv_head);
+#if __CUDA_ARCH__ >= 900
+      if constexpr (kConfig.wgmma) prefetch(piece, keys, slot, tile == 0);
+#endif
+    }
+  }
+
+  // These two do what Cache::find() does, a step at a time.
+  FULMEN_INLINE int32_t page_of(const CachedKeys& keys, int32_t slot, int32_t end) const {
+    const Cache& cache = p_.cache;
+    const int64_t entry = keys.table_row + p_.page_size.quotient(slot) * cache.column_stride;
+    return cache.table && slot < end ? cache.table[entry] : static_cast<int32_t>(keys.table_row);
+  }
+  FULMEN_INLINE CacheSlot slot_of(int32_t page, int32_t slot) const {
+    const bool is_valid = Span{0, p_.cache.pages}.contains(page);
+    return {is_valid ? page : 0, p_.page_size.remainder(slot), is_valid};
+  }
+
+  FULMEN_INLINE Pages look_up(const CachedKeys& keys, int32_t first_slot, int32_t end) const {
+    const int lane = opaque_lane();
+    const int32_t slot =
+        first_slot + lane / kWarpKeys * kKeyTile + warp_ * kWarpKeys + lane % kWarpKeys;
+    Pages pages;
+    UNROLLED
+    for (int word = 0; word < kWords; ++word) {
+      pages.words[word] = page_of(keys, slot + word * kWordTiles * kKeyTile, end);
+    }
+    return pages;
+  }
+
+  FULMEN_INLINE void load_queries(const Piece& piece) {
+    const QueryTile& tile = queries_.claim();
+    const auto thread = static_cast<int>(opaque_thread() % kLoaderThreads);
+    ROLLED
+    for (int row = thread / 8; row < kRows; row += kLoaderThreads / 8) {
+      const auto [query, head] = piece.row(p_, row);
+      Source::of<2>(p_.q.front, p_.q.tail, piece.queries.batch, piece.queries.start + query, head)
+          .copy<QueryTile::kSlabs>(tile, row, thread % 8, 0, row < piece.rows);
+    }
+    ptx::arrive_after_copies(queries_.full());
+    queries_.advance();
+  }
+
+  // The lanes from `first_lane` on hold the pages of the warp's keys. Each works out one's address.
+  FULMEN_INLINE void load_tile(int32_t page, int first_lane, int32_t first_slot, int32_t end,
+                               int32_t head) {
+    const int lane = opaque_lane();
+    const CacheSlot at = slot_of(page, first_slot + warp_ * kWarpKeys + lane % kWarpKeys);
+    const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, at.page, at.token, head);
+    const Source v{Source::start<kBytes>(p_.kv.v, at.page, at.token, head), p_.kv.v.dim * kBytes};
+    const Stage& stage = stages_.claim();
+    UNROLLED
+    for (int first = 0; first < kWarpKeys; first += 4) {
+      const int key = first + lane / 8;
+      const int row = warp_ * kWarpKeys + key;
+      const bool exists = first_slot + row < end;
+      k.from_lane<true>(first_lane + key).copy<kKeySlabs>(stage, row, lane % 8, 0, exists);
+      if constexpr (!kConfig.latent) {
+        v.from_lane<false>(first_lane + key)
+            .copy<kConfig.value_slabs()>(stage, row, lane % 8, kFirstValueSlab, exists);
+      }
+    }
+    ptx::arrive_after_copies(stages_.full());
+    stages_.advance();
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Two stages cannot cover the latency of device memory, so the tiles after them come to L2.
+  FULMEN_INLINE void prefetch(const Piece& piece, const CachedKeys& keys, int32_t first_slot,
+                              bool is_first) {
+    if (piece.first_row != 0 || ptx::lane() >= kWarpKeys) return;
+    const int32_t end = keys.slots.begin + piece.keys.end;
+    const int32_t slot = first_slot + kPrefetchTiles * kKeyTile + warp_ * kWarpKeys + ptx::lane();
+    if (!is_first && slot < end) {
+      const CacheSlot at = slot_of(next_page_, slot);
+      const auto row = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, at.page, at.token, piece.kv_head);
+      ptx::prefetch_bytes(reinterpret_cast<const void*>(row.front), row.front_bytes);
+      if (row.tail_bytes != 0) {
+        ptx::prefetch_bytes(reinterpret_cast<const void*>(row.tail), row.tail_bytes);
+      }
+    }
+    next_page_ = page_of(keys, slot + kKeyTile, end);
+  }
+#endif
+
+  const Parameters& p_;
+  Survey& survey_;
+  Ring<Stage, kConfig.stages> stages_;
+  Ring<QueryTile, kConfig.query_stages> queries_;
+  Ring<Piece, kPieceStages> pieces_;
+  int warp_;
+  int32_t next_page_ = 0;
+};
+
+}  // namespace fulmen::decode

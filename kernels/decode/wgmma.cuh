@@ -1,0 +1,226 @@
+// The Hopper kernel for latent attention with many rows, for the Config named kConfig.
+// docs/decode.md has its design.
+//
+// 64 rows of output fill half the registers, so two warpgroups each hold half of the columns. The
+// first also computes the weights, and hands them to the second.
+#pragma once
+
+#include "decode/chores.cuh"
+#include "decode/merge.cuh"
+#include "decode/scores.cuh"
+#include "hopper/mma.cuh"
+
+namespace fulmen::decode {
+
+constexpr int kLoaderRegisters = 96;
+constexpr int kWeigherRegisters = 224;
+constexpr int kOtherRegisters = 184;
+constexpr int kHalf = kValueDim / 2;
+static_assert(kConfig.latent && kConfig.codes == Codes::kNone && kRows == 64);
+
+using Weights = Operand<kKeyTile>;
+
+// What each thread of the first warpgroup tells the same thread of the second: a tile's weights
+// with the factors for the sums so far or, after the last tile, its rows' totals.
+union Message {
+  struct {
+    uint4 weights[Weights::kSize / 4][128];
+    float2 factors[128];
+  } tile;
+  RowTotal totals[2][128];
+};
+
+struct Mailbox {
+  Message messages[1];
+  Gates<1> gates;
+};
+
+using Memory = Shared<Mailbox>;
+
+template <bool kWeighs>
+class Worker {
+ public:
+  FULMEN_INLINE Worker(const Parameters& p, Memory& shared, int warp)
+      : p_(p),
+        shared_(shared),
+        stages_(shared.stages, shared.stage_gates),
+        queries_(shared.queries, shared.query_gates),
+        messages_(shared.handed.messages, shared.handed.gates),
+        band_(warp) {}
+
+  FULMEN_INLINE void attend(const Piece& piece) {
+    RowTotal totals[2];
+    o_.clear();
+    if constexpr (kWeighs) {
+      weigh(piece, totals);
+    } else {
+      follow(piece, totals);
+    }
+    Merger merger(p_, piece, shared_.is_last);
+    if (merger.is_at_root()) {
+      write_output(piece, totals);
+    } else {
+      write_partial(piece, totals, merger.slot());
+      merger.finish(merger.climb());
+    }
+  }
+
+ private:
+  static constexpr int kFirstColumn = kWeighs ? 0 : kHalf;
+  using WholeTile = hopper::Tile<64, kConfig.qk_dim>;
+  using HalfTile = hopper::Tile<kKeyTile, kHalf>;
+
+  FULMEN_INLINE static uint32_t thread() { return threadIdx.x % 128; }
+
+  // cp.async writes through another proxy than the one that wgmma reads through.
+  FULMEN_INLINE const Stage& acquire_stage() const {
+    const Stage& stage = stages_.acquire();
+    ptx::publish_to_async_proxy();
+    return stage;
+  }
+
+  FULMEN_INLINE void weigh(const Piece& piece, RowTotal (&totals)[2]) {
+    const Scorer scorer(p_, piece, band_);
+    Softmax softmax;
+    softmax.reset();
+    const auto& q = reinterpret_cast<const WholeTile&>(queries_.acquire());
+    int32_t key = ptx::uniform(piece.keys.begin);
+    ROLLED
+    for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left, key += kKeyTile) {
+      const Stage& stage = acquire_stage();
+      Accumulator<kKeyTile> s;
+      hopper::start_product_with_transpose<kElement>(s, q, 0,
+                                                     reinterpret_cast<const WholeTile&>(stage));
+      hopper::finish<0>(s);
+      if (left == 1) queries_.release();
+      scorer.apply(s, key);
+      const auto exponent = softmax.settle<false>(s, 1.0F);
+      float factors[2] = {1.0F, 1.0F};
+      softmax.rescale(o_, factors);
+      softmax.exponentiate(s, exponent);
+      Weights weights = narrow<kElement>(s);
+
+      auto& tile = messages_.claim().tile;
+      UNROLLED
+      for (int i = 0; i < Weights::kSize; i += 4) {
+        const uint32_t* x = &weights.x[i];
+        tile.weights[i / 4][thread()] = {x[0], x[1], x[2], x[3]};
+      }
+      tile.factors[thread()] = {factors[0], factors[1]};
+      messages_.publish();
+      add_values(weights, stage);
+    }
+    Message& message = messages_.claim();
+    UNROLLED
+    for (int row = 0; row < 2; ++row) {
+      message.totals[row][thread()] = totals[row] = softmax.total(row, 1.0F);
+    }
+    messages_.publish();
+  }
+
+  FULMEN_INLINE void follow(const Piece& piece, RowTotal (&totals)[2]) {
+    ROLLED
+    for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left) {
+      const Stage& stage = acquire_stage();
+      const auto& tile = messages_.acquire().tile;
+      Weights weights;
+      UNROLLED
+      for (int i = 0; i < Weights::kSize; i += 4) {
+        const uint4 x = tile.weights[i / 4][thread()];
+        weights.x[i] = x.x, weights.x[i + 1] = x.y, weights.x[i + 2] = x.z, weights.x[i + 3] = x.w;
+      }
+      const float2 factors = tile.factors[thread()];
+      if (ptx::any(factors.x != 1.0F || factors.y != 1.0F)) o_.scale_rows({factors.x, factors.y});
+      ptx::sync_warp();
+      messages_.release();
+      add_values(weights, stage);
+    }
+    const Message& message = messages_.acquire();
+    UNROLLED
+    for (int row = 0; row < 2; ++row) totals[row] = message.totals[row][thread()];
+    ptx::sync_warp();
+    messages_.release();
+  }
+
+  FULMEN_INLINE void add_values(Weights& weights, const Stage& stage) {
+    hopper::pin(weights), hopper::pin(o_);
+    const auto* halves = reinterpret_cast<const HalfTile*>(&stage);
+    hopper::start_update<kElement>(o_, weights, halves[kFirstColumn / kHalf]);
+    hopper::finish<0>(o_);
+    stages_.release();
+  }
+
+  FULMEN_INLINE int number_of(int row) const { return band_ * kBandRows + row_in_warp(row); }
+
+  FULMEN_INLINE void write_output(const Piece& piece, const RowTotal (&totals)[2]) {
+    UNROLLED
+    for (int row = 0; row < 2; ++row) {
+      const Output output(p_, piece, number_of(row), totals[row]);
+      const bool exists = number_of(row) < piece.rows;
+      // A slab at a time, since there are no registers for a rounded copy of the whole.
+      UNROLLED
+      for (int first = 0; first < kHalf; first += 64) {
+        Accumulator<64> slab;
+        UNROLLED
+        for (int i = 0; i < slab.kSize; ++i) slab.x[i] = output.normalised(o_.x[first / 2 + i]);
+        const int column = kFirstColumn + first;
+        const int columns = exists ? p_.out.dim - column : 0;
+        if (p_.wide) {
+          store_row(output.start<float>() + column, columns, slab, row);
+        } else {
+          store_row(output.start<uint16_t>() + column, columns, narrow<kElement>(slab), row);
+        }
+      }
+      if (kWeighs && exists && ptx::lane() % 4 == 0) output.write_statistics();
+    }
+  }
+
+  FULMEN_INLINE void write_partial(const Piece& piece, const RowTotal (&totals)[2],
+                                   PartialRow* slot) {
+    // The last unit's partial results may still be being read.
+    ptx::sync_named<kWorkerThreads>(kWorkerBarrier);
+    UNROLLED
+    for (int row = 0; row < 2; ++row) {
+      if (number_of(row) >= piece.rows) continue;
+      PartialRow& to = slot[number_of(row)];
+      store_row(to.sums + kFirstColumn, kHalf, o_, row);
+      if (kWeighs && ptx::lane() % 4 == 0) to.total = totals[row];
+    }
+  }
+
+  const Parameters& p_;
+  Memory& shared_;
+  Ring<Stage, kConfig.stages> stages_;
+  Ring<QueryTile, kConfig.query_stages> queries_;
+  Ring<Message, 1> messages_;
+  int band_;
+
+  Accumulator<kHalf> o_;
+};
+
+template <bool kWeighs>
+FULMEN_INLINE void work(const Parameters& p, Memory& shared, int warp) {
+  if (threadIdx.x == kLoaderThreads) shared.handed.gates.initialize(4, 4);
+  shared.start();
+  if constexpr (!kWeighs) do_chores(p, warp);
+  Worker<kWeighs> worker(p, shared, warp);
+  shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });
+}
+
+extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_decode(
+    const __grid_constant__ Parameters p) {
+  auto& shared = ptx::dynamic_shared<Memory>();
+  const int warp = ptx::warp();
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    Loader(p, shared).run();
+  } else if (warp < 8) {
+    ptx::grow_registers<kWeigherRegisters>();
+    work<true>(p, shared, warp - 4);
+  } else {
+    ptx::grow_registers<kOtherRegisters>();
+    work<false>(p, shared, warp - 8);
+  }
+}
+
+}  // namespace fulmen::decode

@@ -1,0 +1,98 @@
+#include "gpu/decode/plan.hpp"
+
+#include "gpu/decode/decoder.hpp"
+#include "gpu/decode/programs.hpp"
+#include "gpu/pass.hpp"
+#include "problem/error.hpp"
+
+namespace fulmen::decode {
+namespace {
+
+// With these, the kernels' counts of rows and of units fit 32 bits.
+constexpr int32_t kMostHeads = 1 << 16;
+constexpr int64_t kMostRows = 1 << 30;
+
+class Forward final : public gpu::Pass {
+ public:
+  explicit Forward(const Problem& description)
+      : Pass(description, {.split_queries = true, .tidies = true, .unmapped = true}),
+        decoder_(problem(), device(), Decoder::kEverySequence),
+        offset_(reserve({static_cast<int64_t>(decoder_.workspace_bytes())})) {}
+
+  PlanSummary summary() const override {
+    const Config& config = decoder_.config();
+    return {"decode", decoder_.program().name, repacked(), config.rows(), config.key_tile};
+  }
+
+ private:
+  void load_kernels(const gpu::DeviceScope& scope) const override { decoder_.load(scope); }
+
+  void attend(const fulmen_arguments& a, uint32_t* counters) const override {
+    decoder_.launch(
+        {query_rows(a), cache_rows(a), out().kernels(a.out, a.workspace), statistics(a)}, a,
+        static_cast<char*>(a.workspace) + offset_, counters);
+  }
+
+  Decoder decoder_;
+  size_t offset_;
+};
+
+// The first that the kernels lack, or null.
+const char* missing_feature(const Problem& p) {
+  const std::initializer_list<std::pair<const char*, const fulmen_layout&>> tensors{
+      {"hidden_queries", p.hidden_queries},
+      {"mask", p.mask},
+      {"blocks", p.blocks},
+      {"bias", p.bias},
+      {"bias2", p.bias2},
+      {"relative_bias", p.relative_bias},
+      {"weights", p.weights}};
+  for (const auto& [name, layout] : tensors) {
+    if (is_present(layout)) return name;
+  }
+  if (is_present(p.key_ranges) && (p.key_ranges.shape[1] != 1 || p.key_ranges.shape[3] != 2)) {
+    return "key_ranges that differ by head or come in two pairs";
+  }
+  // Such a plan may be asked to build the map for another.
+  if (p.is_mapped() && p.has_tile_map != 0) return "a tile map";
+  if (p.kv_dtype == FULMEN_HIFLOAT8 && gpu::has_aligned_cache(p)) return "a cache of hifloat8";
+  return p.has_dropout() ? "dropout" : nullptr;
+}
+
+}  // namespace
+
+std::string obstacle(const Problem& p) {
+  if (p.is_backward()) return "the decode kernels have no backward pass";
+  if (p.dtype != FULMEN_FLOAT16 && p.dtype != FULMEN_BFLOAT16) {
+    return concat("q is ", dtype_name(p.dtype),
+                  " and the decode kernels take only float16 and bfloat16");
+  }
+  const bool is_latent = p.v_in_k != 0 && p.qk_dim <= kLatentQkDim && p.v_dim <= kLatentVDim;
+  if (greater(p.qk_dim, p.v_dim) > kWidestHead && !is_latent) {
+    return concat("the head dims are ", p.qk_dim, " and ", p.v_dim,
+                  " and the decode kernels take at most ", kWidestHead, " or, with v_in_k, ",
+                  kLatentQkDim, " and ", kLatentVDim);
+  }
+  if (p.heads > kMostHeads || int64_t{p.batch} * p.queries > kMostRows / greater(p.heads, 1)) {
+    return "the decode kernels take at most 2^16 heads, and 2^30 queries over all heads";
+  }
+  const char* feature = missing_feature(p);
+  return feature == nullptr ? "" : concat("the decode kernels do not take ", feature);
+}
+
+bool suits(const Problem& p, const gpu::DeviceProperties& device) {
+  // Only with a cache can a packed batch be divided between two families. Without, the family would
+  // depend on the batch.
+  if (p.batch_invariant != 0 && !p.has_cache()) return false;
+  if (lesser(p.queries, p.most_queries) <= kFewQueries) return true;
+  // No other kernel has wgmma for heads this wide.
+  if (p.qk_dim > kLatentVDim && config_of(structure_of(p), device).wgmma) return true;
+  // If some sequences are empty, another may be long, but it then costs no more than they would.
+  return p.is_packed() && p.queries <= p.sequences && p.batch_invariant == 0;
+}
+
+std::unique_ptr<Plan> make_plan(const Problem& problem) {
+  return std::make_unique<Forward>(problem);
+}
+
+}  // namespace fulmen::decode

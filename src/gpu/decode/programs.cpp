@@ -1,0 +1,109 @@
+#include "gpu/decode/programs.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "gpu/features.hpp"
+#include "gpu/helper_programs.hpp"
+#include "gpu/operand.hpp"
+#include "problem/error.hpp"
+
+namespace fulmen::decode {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kMostWarpColumns = 256;  // Of the output.
+constexpr int kStageBytes = 40 << 10;  // At most.
+constexpr int kMostStages = 4;
+
+// Takes as many stages as fit, and tells whether those are enough.
+bool fit(Config& config, const gpu::DeviceProperties& device) {
+  config.stages = 0;
+  config.query_stages = 1;
+  const int room = device.shared_bytes - config.shared_bytes();
+  config.stages = lesser(room / config.stage_bytes(), kMostStages);
+  if (config.shared_bytes() + config.query_bytes() <= device.shared_bytes) config.query_stages = 2;
+  return config.stages >= 2;
+}
+
+}  // namespace
+
+int32_t usual_queries(const Problem& p) {
+  if (p.batch_invariant != 0) return 1;
+  if (!p.is_packed()) return clamp(p.queries, 1, kFewQueries);
+  const int32_t sequences = greater(p.sequences, 1);
+  const bool may_be_alike = p.queries % sequences == 0 && p.queries / sequences <= kFewQueries;
+  return may_be_alike ? greater(p.queries / sequences, 1) : 1;
+}
+
+Structure structure_of(const Problem& p) {
+  const bool has_codes = is_eight_bit(p.kv_dtype) && gpu::has_aligned_cache(p);
+  const Codes codes = p.kv_dtype == FULMEN_FLOAT8_E4M3 ? Codes::kE4m3 : Codes::kE5m2;
+  return {gpu::element_of(p), has_codes ? codes : Codes::kNone, greater(p.qk_dim, p.v_dim),
+          usual_queries(p) * p.group()};
+}
+
+Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
+  Config config{};
+  config.element = s.element;
+  config.codes = s.codes;
+  config.latent = s.dim > kWidestHead;
+  const auto dim = static_cast<int>(std::bit_ceil<unsigned>(s.dim));
+  config.v_dim = clamp(dim, kSlabBytes / config.code_bytes(), kLatentVDim);
+  config.qk_dim = config.latent ? kLatentQkDim : config.v_dim;
+  if (config.latent && s.codes == Codes::kNone && s.rows > kBandRows && device.major == 9) {
+    config.wgmma = true;
+    config.bands = kWarps;
+    config.key_slices = 1;
+    config.key_tile = 64;
+    if (fit(config, device)) return config;
+    config.wgmma = false;
+  }
+
+  const int sharers = kWarps / ceil_div(config.v_dim, kMostWarpColumns);
+  const auto bands = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(s.rows, kBandRows)));
+  for (config.bands = lesser(bands, sharers); config.bands > 0; config.bands /= 2) {
+    // A warp that holds many columns has few registers left for scores.
+    const int most_keys = config.v_dim < kMostWarpColumns ? 128 : 32 * sharers / config.bands;
+    for (config.key_tile = most_keys; config.key_tile >= kBandRows; config.key_tile /= 2) {
+      config.key_slices = lesser(sharers / config.bands, config.key_tile / kBandRows);
+      if (config.stage_bytes() <= kStageBytes && fit(config, device)) return config;
+    }
+  }
+  fail(FULMEN_UNSUPPORTED, "CUDA device ", device.ordinal, " (", device.name, ") gives a block ",
+       device.shared_bytes, " bytes of shared memory, but the GPU kernels need up to 99 KB.");
+}
+
+gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
+  constexpr std::array kCodes{"", "-e4m3", "-e5m2"};
+  return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
+                 kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
+                 "x", c.key_tile, c.wgmma ? "-wgmma" : ""),
+          concat("#include \"decode/parameters.h\"\n"
+                 "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
+                 static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
+                 static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
+                 ", .latent = ", c.latent, ", .wgmma = ", c.wgmma, ", .bands = ", c.bands,
+                 ", .key_slices = ", c.key_slices, ", .key_tile = ", c.key_tile,
+                 ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
+                 "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
+          gpu::arch_of(device)};
+}
+
+std::vector<Config> all_configs(const gpu::DeviceProperties& device) {
+  std::vector<Config> configs;
+  for (const Element element : {Element::kFloat16, Element::kBfloat16}) {
+    for (const Codes codes : {Codes::kNone, Codes::kE4m3, Codes::kE5m2}) {
+      for (const int dim : {64, 128, kWidestHead, kLatentQkDim}) {
+        for (const int rows : {16, 32, 64}) {
+          const Config config = config_of({element, codes, dim, rows}, device);
+          if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+        }
+      }
+    }
+  }
+  return configs;
+}
+
+}  // namespace fulmen::decode
