@@ -1,4 +1,4 @@
-// A warp fills a ring with the K or the V of a cache.
+// One warp, or several that gather, fill a ring with the K or the V of a cache.
 //
 // A tile comes by TMA if all its keys exist and each of its boxes lies in one page. Any other is
 // gathered row by row, with zeros for the keys past the end, whose slots may hold NaN.
@@ -16,14 +16,14 @@ struct CachePlace {
   int32_t column;
 };
 
-template <Element kElement, bool kValues, int kRows, int kColumns, int kStages>
+template <Element kElement, bool kValues, int kRows, int kColumns, int kStages, int kWarps>
 class CacheLoader {
  public:
   using Slot = Tile<kRows, kColumns>;
 
   FULMEN_INLINE CacheLoader(Ring<Slot, kStages>& ring, const CacheParameters& p,
-                            const CachePlace& place)
-      : ring_(ring), p_(p), place_(place) {}
+                            const CachePlace& place, int warp)
+      : ring_(ring), p_(p), place_(place), first_row_(warp * kRunRows) {}
 
   // `box_rows` divides the tile and the pages. It is 0 if there is no map.
   FULMEN_INLINE bool suits_tma(int box_rows) const {
@@ -60,13 +60,15 @@ class CacheLoader {
   FULMEN_INLINE void gather_codes(const CodeTable<kElement>& table) const {
     start_and_wait<true>();
     ROLLED
-    for (int row = 0; row < kRows; row += kRunRows) run<true>(row).widen(table);
+    for (int row = first_row_; row < kRows; row += kRunStep) run<true>(row).widen(table);
     publish();
   }
 
  private:
-  static constexpr int kRunRows = kRows % 32 == 0 ? 32 : 16;
-  static constexpr int kRuns = kRows / kRunRows;
+  // The warps take runs of rows by turns.
+  static constexpr int kRunRows = kRows % 32 == 0 && kWarps == 1 ? 32 : 16;
+  static constexpr int kRunStep = kRunRows * kWarps;
+  static constexpr int kRuns = ceil_div(kRows, kRunStep);
 
   template <bool kCodes>
   FULMEN_INLINE auto run(int first_row) const {
@@ -76,10 +78,10 @@ class CacheLoader {
   template <bool kCodes>
   FULMEN_INLINE void start_and_wait() const {
     CacheSlot slots[kRuns];
-    find_slots(slots, p_.cache, place_.keys, place_.key + opaque_lane(), kRunRows);
+    find_slots(slots, p_.cache, place_.keys, place_.key + first_row_ + opaque_lane(), kRunStep);
     ring_.claim();
     ROLLED
-    for (int row = 0; row < kRows; row += kRunRows) {
+    for (int row = first_row_; row < kRows; row += kRunStep) {
       start_gather<kValues>(run<kCodes>(row), p_.rows, place_.column, place_.head, slots[0],
                             place_.keys.slots.size() - place_.key - row);
       UNROLLED
@@ -98,6 +100,7 @@ class CacheLoader {
   Ring<Slot, kStages>& ring_;
   const CacheParameters& p_;
   CachePlace place_;
+  int first_row_;
 };
 
 }  // namespace fulmen::hopper

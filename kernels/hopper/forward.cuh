@@ -1,16 +1,21 @@
 // The Hopper forward kernel, for the ForwardConfig named kConfig. docs/hopper.md has its design.
 //
-// The first warpgroup schedules and loads. Each of the others owns 64 queries of the current item
-// and walks its key blocks from last to first. With 16 bits, one software pipeline runs across all
-// of a block's items: the first Q K^T of an item is issued beside the last P V of the item before.
+// The first warpgroup, or two, schedule and load. Each of the others owns 64 queries of the current
+// item and walks its key blocks from last to first. With 16 bits, one software pipeline runs across
+// all of a block's items: the first Q K^T of an item is issued beside the last P V of the item
+// before.
 #pragma once
 
 #include "hopper/forward_e4m3.cuh"
 
 namespace fulmen::hopper::forward {
 
-constexpr int kProducerRegisters = kEightBit ? 24 : kConsumers == 2 ? 40 : 32;
-constexpr int kConsumerRegisters = kEightBit ? 240 : kConsumers == 2 ? 232 : 160;
+constexpr int kProducerWarps = 4 * kConfig.producers();
+constexpr int kProducerRegisters = kEightBit ? 24 : kLoaders > 1 ? 48 : kConsumers == 2 ? 40 : 32;
+constexpr int kConsumerRegisters = kEightBit         ? 240
+                                   : kLoaders > 1    ? 208
+                                   : kConsumers == 2 ? 232
+                                                     : 160;
 constexpr bool kScaleFirst = kConfig.scale_first || kFeatures.has_terms();
 
 // A template, so that only the kind of consumer that runs is compiled.
@@ -198,24 +203,24 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_forwar
   auto& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) {
     shared.q_gates.initialize(1, 4 * kConsumers);
-    shared.k_gates.initialize(1, 4 * kConsumers);
-    shared.v_gates.initialize(1, 4 * kConsumers);
+    shared.k_gates.initialize(kLoaders, 4 * kConsumers);
+    shared.v_gates.initialize(kLoaders, 4 * kConsumers);
     if (kConfig.staged_bias) shared.bias_gates.initialize(1, 4 * kConsumers);
-    shared.queue.initialize((kConfig.staged_bias ? 3 : 2) + 4 * kConsumers);
+    shared.queue.initialize((kConfig.staged_bias ? 1 : 0) + 2 * kLoaders + 4 * kConsumers);
   }
   if constexpr (kScaledCache) shared.codes.fill(p.cached.code, kConfig.threads());
   ptx::publish_barriers();
 
   const int warp = ptx::warp();
-  if (warp < 4) {
+  if (warp < kProducerWarps) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) schedule(p, shared);
-    if (warp == 1) load_keys(p, shared);
-    if (warp == 2) load_values(p, shared);
-    if (warp == 3) load_bias(p, shared);
+    if (Span{1, 1 + kLoaders}.contains(warp)) load_keys(p, shared);
+    if (Span{1 + kLoaders, 1 + 2 * kLoaders}.contains(warp)) load_values(p, shared);
+    if (warp == kProducerWarps - 1) load_bias(p, shared);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    consume(p, shared, warp - 4);
+    consume(p, shared, warp - kProducerWarps);
   }
 }
 

@@ -19,6 +19,8 @@ constexpr bool kPacked = kConfig.packed;
 constexpr bool kCached = kConfig.cache != CacheKind::kNone;
 constexpr bool kScaledCache = kConfig.cache == CacheKind::kEightBit;
 constexpr int kConsumers = kConfig.consumers;
+constexpr int kLoaders = kConfig.loaders;
+static_assert(kLoaders == 1 || (kLoaders == 3 && kScaledCache && !kMapped));
 constexpr int kQueryTile = kConfig.query_tile();
 constexpr int kKeyTile = kConfig.key_tile;
 
@@ -188,6 +190,9 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
   }
 }
 
+// Of the warps that share a tile. Warp 0 schedules.
+FULMEN_INLINE int loader_index() { return kLoaders == 1 ? 0 : (ptx::warp() - 1) % kLoaders; }
+
 // Calls load(item, first_key) for each block of each item. K, V and the bias each have a warp, so
 // that none holds up another.
 template <bool kAsksForWork>
@@ -197,7 +202,8 @@ FULMEN_INLINE void for_each_block(const ForwardParameters& p, Shared& shared, co
     Span cells = item.cells;
     ROLLED
     for (int block = blocks - 1; block >= 0; --block) {
-      if (kAsksForWork && block == lesser(kLookahead, blocks - 1)) shared.queue.ask_for_next();
+      if (kAsksForWork && block == lesser(kLookahead, blocks - 1) && loader_index() == 0)
+        shared.queue.ask_for_next();
       if constexpr (kMapped) {
         const int cell = item.cells_in(p.features.map.any).last_in(cells);
         cells.end =
@@ -224,8 +230,8 @@ template <bool kValues, int kColumns, int kStages>
 FULMEN_INLINE void load_block(const ForwardParameters& p, Shared& shared,
                               Ring<Tile<kKeyTile, kColumns>, kStages>& ring,
                               const Place<kPacked>& place, const CachedHead<true>& head) {
-  const CacheLoader<kElement, kValues, kKeyTile, kColumns, kStages> loader(
-      ring, p.cached, {head.cached_keys, place.head, place.token, place.column});
+  const CacheLoader<kElement, kValues, kKeyTile, kColumns, kStages, kLoaders> loader(
+      ring, p.cached, {head.cached_keys, place.head, place.token, place.column}, loader_index());
   if (kScaledCache && p.cached.has_codes) {
     loader.gather_codes(shared.codes);
   } else if (!kScaledCache && ptx::any(loader.suits_tma(p.box_rows))) {

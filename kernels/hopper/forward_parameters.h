@@ -22,6 +22,7 @@ struct ForwardConfig {
   CacheKind cache;
 
   int consumers;  // Warpgroups, each with 64 queries.
+  int loaders;    // The warps that share a tile of K, and as many of V. More than 1 use no TMA.
   int key_tile;
   int q_stages;
   int kv_stages;
@@ -29,7 +30,8 @@ struct ForwardConfig {
   bool staged_bias;    // The first bias comes by TMA, not straight into registers.
 
   constexpr int query_tile() const { return consumers * kGroupRows; }
-  constexpr int threads() const { return (1 + consumers) * kGroupThreads; }
+  constexpr int producers() const { return loaders == 1 ? 1 : 2; }  // Warpgroups.
+  constexpr int threads() const { return (producers() + consumers) * kGroupThreads; }
 };
 
 constexpr int kTransposedKeys = 128;  // Of a tile of 8-bit values. See forward_values.cuh.

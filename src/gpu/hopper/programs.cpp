@@ -61,6 +61,13 @@ int most_consumers(const Structure& structure) {
   return structure.dims.v <= 64 && !structure.features.has_hooks() && !has_eight_bits ? 3 : 2;
 }
 
+// One warp widens 8-bit codes too slowly. A second warpgroup of them leaves a consumer 208
+// registers.
+int loaders_for(const Structure& structure) {
+  const bool has_room = structure.dims.v <= 128 && !structure.features.has_hooks();
+  return structure.cache == CacheKind::kEightBit && has_room ? 3 : 1;
+}
+
 // Three consumers hide the exponentials better and run a fifth faster, but their taller tile wastes
 // more past the last query and along the edges of a mask.
 bool fills_three_consumers(const Problem& p) {
@@ -90,6 +97,7 @@ ForwardConfig forward_config(const Structure& structure, bool scale_first, int c
       .sliced = structure.sliced,
       .cache = structure.cache,
       .consumers = consumers,
+      .loaders = loaders_for(structure),
       .key_tile = 128,
       .q_stages = 1,
       .kv_stages = 2,
@@ -214,9 +222,9 @@ gpu::Program program_of(const ForwardConfig& c) {
           source_of("forward", "ForwardConfig", c, ", .scale_first = ", c.scale_first,
                     ", .features = ", gpu::source_of(c.features), ", .eight_bit = ", c.eight_bit,
                     ", .sliced = ", c.sliced, ", .cache = ", gpu::source_of(c.cache),
-                    ", .consumers = ", c.consumers, ", .key_tile = ", c.key_tile,
-                    ", .q_stages = ", c.q_stages, ", .kv_stages = ", c.kv_stages,
-                    ", .staged_output = ", c.staged_output),
+                    ", .consumers = ", c.consumers, ", .loaders = ", c.loaders,
+                    ", .key_tile = ", c.key_tile, ", .q_stages = ", c.q_stages,
+                    ", .kv_stages = ", c.kv_stages, ", .staged_output = ", c.staged_output),
           kArch};
 }
 
