@@ -40,6 +40,19 @@ struct CodeTable {
 template <Element kElement>
 struct CodeTable<kElement, false> {};
 
+// The same without a table, for 16 bits.
+template <Element kElement>
+struct E4m3Values {
+  FULMEN_INLINE uint4 chunk_of(const uint32_t (&codes)[4], int n) const {
+    const auto word = [&](int i) {
+      const uint32_t halves = ptx::widen_e4m3(codes[i / 2] >> i % 2 * 16);
+      const float2 pair = ptx::unpack<Element::kFloat16>(halves);
+      return kElement == Element::kFloat16 ? halves : ptx::pack<kElement>(pair.x, pair.y);
+    };
+    return {word(4 * n), word(4 * n + 1), word(4 * n + 2), word(4 * n + 3)};
+  }
+};
+
 // Of `key`, and of every `step`-th after it. No branch keeps the look-ups from overlapping. A key
 // past the end gets a slot that must not be read.
 template <int kCount>
@@ -95,18 +108,12 @@ class Gather {
   }
 
   // Replaces the codes by their values. The thread has waited for its copies.
-  FULMEN_INLINE void widen(const CodeTable<kElement>& table) const {
-    const int lane = opaque_lane();
-    ROLLED
-    for (int row = lane / kLanes; row < kRows; row += kRowsAtOnce) {
-      ROLLED
-      for (int group = 0; group < kGroups; ++group) {
-        const uint4 piece = chunk(lane, row, group, 0);
-        const uint32_t codes[4] = {piece.x, piece.y, piece.z, piece.w};
-        UNROLLED
-        for (int n = 0; n < kChunks; ++n) chunk(lane, row, group, n) = table.chunk_of(codes, n);
-      }
+  FULMEN_INLINE void widen(EightBit type, const CodeTable<kElement>& table) const {
+    if constexpr (kElement != Element::kFloat32) {
+      // The commonest format spares shared memory the look-ups, which outweigh the products' reads.
+      if (type == EightBit::kE4m3) return widen_by(E4m3Values<kElement>{});
     }
+    widen_by(table);
   }
 
  private:
@@ -123,6 +130,20 @@ class Gather {
   struct Source {
     unsigned char bytes[kSourceBytes];
   };
+
+  FULMEN_INLINE void widen_by(const auto& values) const {
+    const int lane = opaque_lane();
+    ROLLED
+    for (int row = lane / kLanes; row < kRows; row += kRowsAtOnce) {
+      ROLLED
+      for (int group = 0; group < kGroups; ++group) {
+        const uint4 piece = chunk(lane, row, group, 0);
+        const uint32_t codes[4] = {piece.x, piece.y, piece.z, piece.w};
+        UNROLLED
+        for (int n = 0; n < kChunks; ++n) chunk(lane, row, group, n) = values.chunk_of(codes, n);
+      }
+    }
+  }
 
   // The n-th of a lane's piece.
   FULMEN_INLINE uint4& chunk(int lane, int row, int group, int n) const {

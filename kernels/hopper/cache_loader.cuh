@@ -60,7 +60,7 @@ class CacheLoader {
   FULMEN_INLINE void gather_codes(const CodeTable<kElement>& table) const {
     start_and_wait<true>();
     ROLLED
-    for (int row = first_row_; row < kRows; row += kRunStep) run<true>(row).widen(table);
+    for (int row = first_row_; row < kRows; row += kRunStep) run<true>(row).widen(p_.code, table);
     publish();
   }
 

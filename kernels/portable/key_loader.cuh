@@ -40,7 +40,7 @@ class KeyLoader {
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
     if constexpr (kIsScaled) {
-      if (p.has_codes) (share_of<true>(tiles).widen(codes_), ...);
+      if (p.has_codes) (share_of<true>(tiles).widen(p.code, codes_), ...);
     }
     sync_block<32 * kWarps>();
   }
