@@ -195,6 +195,8 @@ size_t CellMap::bytes(const Problem& problem) {
   return layout.bytes();
 }
 
+bool CellMap::has_head_axis(const Problem& problem) { return Shape(problem).heads > 1; }
+
 // A line holds the words of `any` and then those of `all`.
 CellMap::CellMap(const Problem& problem, void* memory) : problem_(problem) {
   if (bytes(problem) == 0) return;

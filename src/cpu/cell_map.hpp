@@ -32,6 +32,8 @@ class CellMap {
   // 0 if the problem has no mask forms, or no scores.
   static size_t bytes(const Problem& problem);
 
+  static bool has_head_axis(const Problem& problem);
+
   CellMap(const Problem& problem, void* memory);
 
   // A map for one run alone may leave out what no tile of rows reaches through the band.

@@ -1,6 +1,10 @@
 // The plan of the forward pass.
 #include "cpu/forward.hpp"
 
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
 #include "cpu/append.hpp"
 #include "cpu/pages.hpp"
 #include "cpu/passes.hpp"
@@ -11,36 +15,61 @@ namespace {
 
 using forward::Tiling;
 
+// Where the heads of a token are neighbours, a task that takes several reads memory in long runs.
+int32_t largest_gang(const Problem& problem, const Kernels& kernels) {
+  const auto interleaves = [](const fulmen_layout& x) {
+    return std::abs(x.strides[kHead]) < std::abs(x.strides[kToken]) || x.shape[kToken] == 1;
+  };
+  const int64_t fewest = int64_t{problem.group()} * (problem.is_packed() ? 1 : problem.queries);
+  if (fewest > forward::few_rows(kernels) || !forward::reads_in_place(problem) ||
+      !interleaves(problem.k) || !interleaves(problem.v) || problem.has_dropout() ||
+      CellMap::has_head_axis(problem)) {
+    return 1;
+  }
+  const int32_t rows = rows_per_tile(problem, kMaxTile);
+  return clamp(problem.kv_heads, 1, kMaxTile / std::min(rows, forward::few_rows(kernels)));
+}
+
 // Larger tiles copy k and v less often; smaller ones give more threads something to do.
-Tiling choose_tiling(const Problem& problem) {
+Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   constexpr int64_t kPlenty = 64;
   constexpr int64_t kEnough = 32;
   constexpr int32_t kInvariantSplits = 16;
+  constexpr int32_t kUsualGang = 8;
+  // Decoding has small partial results, and is split as if its tasks took several heads.
+  const bool decodes =
+      int64_t{problem.queries} * problem.group() <=
+      int64_t{forward::few_rows(kernels)} * (problem.is_packed() ? problem.sequences : 1);
   const auto tiles = [&](int32_t rows) {
     return WorkList::most_tiles(problem, Along::kRows, rows_per_tile(problem, rows));
   };
-  const int32_t keys = clamp(problem.most_keys, 1, kWindow);
-  const int32_t most_splits = std::max(problem.most_keys / forward::kKeysPerSplit, 1);
-  if (problem.batch_invariant != 0) {
-    // Each limit here binds only where no sequence could reach it.
-    const int32_t splits = std::min(most_splits, kInvariantSplits);
-    return {rows_per_tile(problem, 128), keys, splits, splits > 1 && tiles(128) <= kEnough};
-  }
-  int32_t rows = 256;
-  if (tiles(rows) < kPlenty || problem.qk_dim + problem.v_dim > 256) rows = 128;
-  if (tiles(rows) < kEnough) rows = 64;
-  int64_t splits = 1;
-  if (tiles(rows) > 0 && tiles(rows) <= kEnough) {
-    splits = std::min<int64_t>(most_splits, 2 * kPlenty / tiles(rows));
-  }
-  return {rows_per_tile(problem, rows), keys, static_cast<int32_t>(splits), splits > 1};
+  Tiling tiling{.rows = 256,
+                .keys = clamp(problem.most_keys, 1, kWindow),
+                .splits = 1,
+                .shares = false,
+                .gang = largest_gang(problem, kernels)};
+  const bool is_invariant = problem.batch_invariant != 0;
+  if (is_invariant || tiles(tiling.rows) < kPlenty || problem.qk_dim + problem.v_dim > 256)
+    tiling.rows = 128;
+  if (!is_invariant && tiles(tiling.rows) < kEnough) tiling.rows = 64;
+  const int64_t tasks = decodes
+                            ? int64_t{problem.sequences} * ceil_div(problem.kv_heads, kUsualGang)
+                            : tiles(tiling.rows);
+  const bool lacks_tasks = tasks > 0 && tasks <= kEnough;
+  // With batch_invariant, the shapes set only limits that no sequence could reach.
+  const int64_t wanted = is_invariant ? kInvariantSplits : lacks_tasks ? 2 * kPlenty / tasks : 1;
+  tiling.splits =
+      static_cast<int32_t>(clamp<int64_t>(problem.most_keys / forward::kKeysPerSplit, 1, wanted));
+  tiling.shares = lacks_tasks && tiling.splits > 1;
+  tiling.rows = rows_per_tile(problem, tiling.rows);
+  return tiling;
 }
 
 class ForwardPlan final : public PassPlan {
  public:
   ForwardPlan(const Problem& problem, const Kernels& kernels)
       : PassPlan(problem, kernels),
-        tiling_(choose_tiling(problem)),
+        tiling_(choose_tiling(problem, kernels)),
         weights_(problem, kernels, ScoreSums::Kind::kWeights, problem.weights, 1, layout_) {
     const int64_t tiles = WorkList::most_tiles(problem, Along::kRows, tiling_.rows);
     crew_ = choose_crew(problem, tiling_.shares ? tiles * tiling_.splits : tiles);
@@ -75,27 +104,54 @@ class ForwardPlan final : public PassPlan {
       return Arena(workspace_at<float>(arguments, scratch_ + worker * scratch_bytes_));
     };
     touch_pages(crew_, arguments, {{problem().out, arguments.out}});
+    const int32_t gang = choose_gang(arguments);
+    // Calls visit(tile, splits), unless the tile belongs to the gang of an earlier head.
+    const auto with_tile = [&](int64_t number, const auto& visit) {
+      Tile tile = tiles.at(number);
+      if (tile.count <= forward::few_rows(kernels_)) {
+        if (tile.kv_head % gang != 0) return;
+        tile.kv_heads = std::min(gang, problem().kv_heads - tile.kv_head);
+      }
+      visit(tile, forward::count_splits(problem(), tiling_, tile.segment));
+    };
     // Under a causal mask the last tiles are the longest, so they go first.
     const int64_t tasks = tiles.size() * (tiling_.shares ? tiling_.splits : 1);
     for_each_task(crew_, arguments, tasks, [&](int32_t worker, int64_t task) {
-      const Tile tile = tiles.at(tiles.size() - 1 - task % tiles.size());
       const auto split = static_cast<int32_t>(task / tiles.size());
-      if (split < forward::count_splits(problem(), tiling_, tile.segment)) {
-        forward::attend(job, tile, split, arena(worker));
-      }
+      with_tile(tiles.size() - 1 - task % tiles.size(), [&](const Tile& tile, int32_t splits) {
+        if (split < splits) forward::attend(job, tile, split, arena(worker));
+      });
     });
     if (tiling_.shares) {
       for_each_task(crew_, arguments, tiles.size(), [&](int32_t worker, int64_t task) {
-        const Tile tile = tiles.at(task);
-        if (forward::count_splits(problem(), tiling_, tile.segment) > 1) {
-          forward::merge(job, tile, arena(worker));
-        }
+        with_tile(task, [&](const Tile& tile, int32_t splits) {
+          if (splits > 1) forward::merge(job, tile, arena(worker));
+        });
       });
     }
     weights_.run(extras, job.terms, arguments.weights);
   }
 
  private:
+  // As many heads as leave the workers an even share of the keys.
+  int32_t choose_gang(const fulmen_arguments& arguments) const {
+    if (tiling_.gang == 1 || crew_.workers == 1) return tiling_.gang;
+    double all = 0;
+    int32_t longest = 1;  // Of one task.
+    for (int32_t sequence = 0; sequence < problem().sequences; ++sequence) {
+      const Segment segment = segment_of(problem(), arguments, sequence);
+      if (segment.band.queries == 0) continue;
+      const int32_t tasks = tiling_.shares ? forward::count_splits(problem(), tiling_, segment) : 1;
+      all += segment.band.keys;
+      longest = std::max(longest, segment.band.keys / tasks);
+    }
+    constexpr double kTasksEach = 4;
+    const double gangs =
+        std::max(std::ceil(kTasksEach * crew_.workers * longest / std::max(all, 1.0)),
+                 std::ceil(1.0 * problem().kv_heads / tiling_.gang));
+    return static_cast<int32_t>(std::ceil(problem().kv_heads / gangs));
+  }
+
   Tiling tiling_;
   ScoreSums weights_;
   Crew crew_{};

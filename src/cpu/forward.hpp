@@ -11,6 +11,7 @@ struct Tiling {
   int32_t keys;
   int32_t splits;  // The most runs that the keys of one tile of rows are cut into.
   bool shares;     // Whether each run is a task of its own. It does not change a result.
+  int32_t gang;    // The most heads of k that a task with few rows takes. Nor does that.
 };
 
 constexpr int32_t kKeysPerSplit = 512;
@@ -27,6 +28,14 @@ struct Job {
 
 // One row's result over one split of its keys: these, and then the undivided output.
 enum Partial { kPartialMax, kPartialSum, kPartialOut };
+
+// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
+inline int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
+
+// Whether a few rows can read k and v where they lie.
+inline bool reads_in_place(const Problem& problem) {
+  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype);
+}
 
 int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling);
 

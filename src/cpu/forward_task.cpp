@@ -10,34 +10,30 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
-int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
-
-// Whether a few rows can read k and v where they lie.
-bool reads_in_place(const Problem& problem) {
-  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype);
-}
-
 struct Scratch {
   Scratch(const Problem& problem, const Kernels& kernels, Tiling tiling, Arena& arena)
       : panel(kernels.panel_vectors * kernels.lanes),
+        few(std::min(few_rows(kernels), tiling.rows) * tiling.gang),
+        rows(std::max(few, tiling.rows)),
         windows(needs_windows(problem)),
         q_panels(kernels, arena, windows ? 0 : tiling.rows, problem.qk_dim),
         o_panels(kernels, arena, windows ? 0 : tiling.rows, problem.v_dim),
-        q(arena.matrix(windows ? tiling.rows : few_rows(kernels), qk_columns(problem))),
-        o(arena.matrix(windows ? tiling.rows : panel, problem.v_dim)),
+        q(arena.matrix(windows ? rows : few, qk_columns(problem))),
+        o(arena.matrix(windows ? rows : std::max(panel, few), problem.v_dim)),
         k(arena.matrix(std::max(tiling.keys, panel), qk_columns(problem))),
         k_columns(kernels, arena, tiling.keys,
                   windows || !reads_in_place(problem) ? problem.qk_dim : 0),
         v(arena.matrix(tiling.keys, problem.v_dim)),
-        s(arena.matrix(std::max(panel, Window::kStrip), tiling.keys)),
-        softmax{arena.floats(tiling.rows), arena.floats(tiling.rows), arena.floats(tiling.rows)},
-        partials(arena.floats(tiling.shares || tiling.splits == 1
-                                  ? 0
-                                  : int64_t{tiling.rows} * tiling.splits *
-                                        (kPartialOut + problem.v_dim))) {}
+        s(arena.matrix(std::max({panel, few, Window::kStrip}), tiling.keys)),
+        softmax{arena.floats(rows), arena.floats(rows), arena.floats(rows)},
+        partials(
+            arena.floats(tiling.shares || tiling.splits == 1
+                             ? 0
+                             : int64_t{rows} * tiling.splits * (kPartialOut + problem.v_dim))) {}
 
   int32_t panel;
+  int32_t few;
+  int32_t rows;
   bool windows;
   Panels q_panels;
   Panels o_panels;
@@ -71,7 +67,7 @@ class Task {
     std::fill_n(scratch_.softmax.max, lanes, -kInfinity);
     std::fill_n(scratch_.softmax.sum, lanes, 0.0F);
     if (split == 0 && is_present(problem_.sinks) && !queries_.tile().segment.is_gap()) add_sinks();
-    const bool few = queries_.count() <= few_rows(kernels_);
+    const bool few = queries_.tile().count <= few_rows(kernels_);
     if (scratch_.windows || (few && !reads_in_place(problem_))) {
       attend_windows(split, few && reads_in_place(problem_));
     } else if (few) {
@@ -183,37 +179,47 @@ class Task {
   void attend_few_rows(int32_t split) {
     const Span rows{0, queries_.count()};
     const Span all = queries_.keys_of_all(rows);
-    const int32_t columns = round_up(problem_.v_dim, kernels_.lanes);
+    const Tile& tile = queries_.tile();
     RowList(job_.inputs.q, queries_, true).load(kernels_, scratch_.q);
-    clear(scratch_.o, rows, columns);
+    clear(scratch_.o, rows, round_up(problem_.v_dim, kernels_.lanes));
 
     const Span mine = keys_of_split(split);
     for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
       const Span keys = tile_at(first, mine);
       const Matrix s{scratch_.s.data, round_up(keys.size(), kernels_.lanes)};
-      const Sight sight = queries_.sight(0, first, all);
       const RowList v = rows_of(job_.inputs.v, keys);
-      kernels_.dot_keys(scratch_.q, rows.size(), rows_of(job_.inputs.k, keys).front(), v.front(),
-                        s);
-      kernels_.absorb_rows({s, rows.size(), keys.size(), problem_.scale, sight}, scratch_.softmax);
+      kernels_.dot_keys(scratch_.q, rows_of(job_.inputs.k, keys).stream(tile), v.stream(tile), s);
+      kernels_.absorb_rows(
+          {s, rows.size(), keys.size(), problem_.scale, queries_.sight(0, first, all)},
+          scratch_.softmax);
       shrink_outputs(rows);
       if (all.covers(keys)) {
         const RowList next = rows_of(job_.inputs.k, tile_at(keys.end, mine));
-        kernels_.add_values(s, rows.size(), v.front(), next.front(), scratch_.o);
+        kernels_.add_values(s, v.stream(tile), next.stream(tile), scratch_.o);
         continue;
       }
-      const bool finite = v.load(kernels_, scratch_.v);
-      kernels_.multiply({.c = scratch_.o,
-                         .a = s,
+      add_masked_values(s, keys, [&](int32_t row) { return queries_.sight(row, first, all); });
+    }
+    deliver(RowList(job_.out, queries_, false), rows, split);
+  }
+
+  // o += p v for a few rows that do not see all the keys, so v is copied, one head at a time.
+  template <class SightFrom>
+  void add_masked_values(Matrix p, Span keys, const SightFrom& sight_from) const {
+    Tile tile = queries_.tile();
+    for (int32_t row = 0; row < queries_.count(); row += tile.count, ++tile.kv_head) {
+      const Sight sight = sight_from(row);
+      const bool finite = RowList(job_.inputs.v, tile, keys).load(kernels_, scratch_.v);
+      kernels_.multiply({.c = scratch_.o.from(row, 0),
+                         .a = p.from(row, 0),
                          .b = scratch_.v,
-                         .rows = rows.size(),
-                         .columns = columns,
+                         .rows = tile.count,
+                         .columns = round_up(problem_.v_dim, kernels_.lanes),
                          .depth = keys.size(),
                          .accumulate = true,
                          .only = finite ? nullptr : &sight,
                          .queries = Product::Queries::kAlongRows});
     }
-    deliver(RowList(job_.out, queries_, false), rows, split);
   }
 
   // Keys lie along the lanes here too, as they do in a mask or a bias.
@@ -247,14 +253,14 @@ class Task {
     const Matrix s = scratch_.s.from(0, columns.begin);
     const RowList k = rows_of(job_.inputs.k, window.keys_of(columns));
     const RowList v = rows_of(job_.inputs.v, window.keys_of(columns));
-    kernels_.dot_keys(scratch_.q, rows.size(), k.front(), v.front(), s);
+    const Tile& tile = queries_.tile();
+    kernels_.dot_keys(scratch_.q, k.stream(tile), v.stream(tile), s);
     absorb(window, rows, columns);
     if (window.sees_all(rows, columns)) {
-      kernels_.add_values(s, rows.size(), v.front(), rows_of(job_.inputs.k, next).front(),
-                          scratch_.o);
+      kernels_.add_values(s, v.stream(tile), rows_of(job_.inputs.k, next).stream(tile), scratch_.o);
     } else {
-      const bool finite = v.load(kernels_, scratch_.v.from(columns.begin, 0));
-      add_values(window, rows, columns, finite, nullptr);
+      add_masked_values(s, window.keys_of(columns),
+                        [&](int32_t row) { return window.sight(row, columns.begin); });
     }
   }
 
@@ -336,9 +342,15 @@ class Task {
     return {all.max + row, all.sum + row, all.shrink + row};
   }
 
+  int64_t number_of(int32_t row) const {
+    Tile tile = queries_.tile();
+    tile.kv_head += row / tile.count;
+    return first_row_number(problem_, tile) + row % tile.count;
+  }
+
   float* partial(int32_t row, int32_t split) const {
     const bool shares = job_.tiling.shares;
-    const int64_t number = (shares ? first_row_number(problem_, queries_.tile()) : 0) + row;
+    const int64_t number = shares ? number_of(row) : row;
     return (shares ? job_.partials : scratch_.partials) +
            (number * job_.tiling.splits + split) * (kPartialOut + problem_.v_dim);
   }
@@ -371,8 +383,7 @@ class Task {
       if (is_present(problem_.row_max)) a.row_max[queries_.statistic(problem_.row_max, row)] = max;
       if (is_present(problem_.row_sum)) a.row_sum[queries_.statistic(problem_.row_sum, row)] = sum;
       if (job_.terms != nullptr) {
-        job_.terms[first_row_number(problem_, queries_.tile()) + row] =
-            sum == 0 ? RowTerms{} : RowTerms{max, 1 / sum, 0};
+        job_.terms[number_of(row)] = sum == 0 ? RowTerms{} : RowTerms{max, 1 / sum, 0};
       }
     }
     out.store(kernels_, scratch_.o, rows, divisors + rows.begin);

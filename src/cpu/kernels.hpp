@@ -52,6 +52,15 @@ struct KeyBits {
   }
 };
 
+// The rows of k or v that a few queries read in place: those of several neighbouring heads, each of
+// which has `queries` rows in scratch, one head after another.
+struct Stream {
+  Rows rows;  // Of the first head.
+  int64_t head_bytes;
+  int32_t heads;
+  int32_t queries;
+};
+
 // Which pairs of a tile are visible: query i sees the tile's key j if begin[i] <= first_key + j <
 // end[i]. Pairs whose key lies in `clear` are known to be, and pay no masking.
 struct Sight {
@@ -163,8 +172,8 @@ struct Kernels {
   void (*multiply)(const Product& product);
   // For a few queries, straight from the tensors: dots = q k^T, summed as multiply() does, and
   // o += p v. `next` is what the caller will read afterwards.
-  void (*dot_keys)(Matrix q, int32_t queries, const Rows& k, const Rows& next, Matrix dots);
-  void (*add_values)(Matrix p, int32_t queries, const Rows& v, const Rows& next, Matrix o);
+  void (*dot_keys)(Matrix q, const Stream& k, const Stream& next, Matrix dots);
+  void (*add_values)(Matrix p, const Stream& v, const Stream& next, Matrix o);
   // The dot products of `lanes` rows of a with the same rows of b, summed as multiply() does.
   void (*dot_rows)(Matrix a, Matrix b, int32_t columns, float* dots);
 

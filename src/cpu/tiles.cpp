@@ -134,7 +134,12 @@ QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, 
       ++query;
     }
   }
-  for (int32_t row = tile.count; row < round_up(tile.count, kLineFloats); ++row) set_keys(row, {});
+  for (int32_t row = tile.count; row < count(); ++row) {
+    tokens_[row] = tokens_[row - tile.count];
+    heads_[row] = heads_[row - tile.count] + group;
+    set_keys(row, keys_of(row - tile.count));
+  }
+  for (int32_t row = count(); row < round_up(count(), kLineFloats); ++row) set_keys(row, {});
 }
 
 void QueryTile::set_keys(int32_t row, Span keys) {

@@ -90,6 +90,11 @@ class RowList {
   // Without the tail.
   Rows front() const { return part(tensor_.front, starts_, kAll); }
 
+  // For the queries of `tile`, whose keys these are.
+  Stream stream(const Tile& tile) const {
+    return {front(), tensor_.front.head_bytes, tile.kv_heads, tile.count};
+  }
+
   // As in Kernels, with the tail and the rotation. The matrix starts at the first of `rows`, which
   // are cut short where the list ends.
   bool load(const Kernels& kernels, Matrix to, Span rows = kAll) const {
@@ -154,7 +159,7 @@ class QueryTile {
             int32_t head, Span queries);
 
   const Tile& tile() const { return tile_; }
-  int32_t count() const { return tile_.count; }
+  int32_t count() const { return tile_.count * tile_.kv_heads; }
   int32_t token(int32_t row) const { return tokens_[row]; }
   int32_t query(int32_t row) const { return tokens_[row] - tile_.segment.first_query; }
   // The rows from one query of a head to the next.

@@ -39,6 +39,7 @@ struct Tile {
   int64_t index;  // Counts from the start of the segment.
   int64_t first;
   int32_t count;
+  int32_t kv_heads = 1;  // A forward task with few rows takes the same ones of several heads.
 };
 
 // Numbers the tiles segment by segment, and within one by index and then by head.

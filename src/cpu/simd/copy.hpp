@@ -84,12 +84,14 @@ FULMEN_INLINE int32_t contiguous_part(const Rows& rows) {
   return rows.stride == 1 ? rows.dim / kLanes * kLanes : 0;
 }
 
-// Elements d and on of row i, one at a time. What lies outside the rows reads as zero.
+// Elements d and on of row i, `offset` bytes further on, one at a time. What lies outside the rows
+// reads as zero.
 template <class Type>
-__attribute__((noinline)) Floats gather(const Rows& rows, int32_t i, int32_t d) {
+__attribute__((noinline)) Floats gather(const Rows& rows, int32_t i, int32_t d,
+                                        int64_t offset = 0) {
   using Element = typename Type::Element;
   if (i >= rows.count || rows.starts[i] == nullptr) return Floats{};
-  const auto* row = reinterpret_cast<const Element*>(rows.starts[i]);
+  const auto* row = reinterpret_cast<const Element*>(rows.starts[i] + offset);
   Element elements[kLanes] = {};
   for (int32_t lane = 0; lane < lesser(kLanes, rows.dim - d); ++lane) {
     elements[lane] = row[(d + lane) * rows.stride];
