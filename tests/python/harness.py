@@ -222,6 +222,14 @@ def capture(step):
     return graph, results
 
 
+def batching_config(page_size, **options):
+    """For transformers' generate_batch, where the size of a page has had two names."""
+    from transformers import ContinuousBatchingConfig
+
+    name = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
+    return ContinuousBatchingConfig(**{name: page_size}, **options)
+
+
 def squares(tokens, parity=0, device="cpu"):
     """A chequerboard of 64 x 64 scores."""
     cell = torch.arange(tokens, device=device) // 64

@@ -35,9 +35,11 @@ def use_stand_in_compiler(folder, monkeypatch):
 
 
 SERVER = """
-    import os, torch, transformers
+    import os, sys, torch, transformers
     import fulmen, fulmen.integrations.transformers
     from fulmen import _core, cli
+    sys.path.append({tests!r})
+    from harness import batching_config
 
     device, root = {device!r}, os.environ["FULMEN_CACHE_DIR"]
     config = transformers.LlamaConfig(
@@ -71,7 +73,7 @@ SERVER = """
     results = model.generate_batch(
         [[1] * length for length in (1, 5, 300, 40)],
         transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(page_size=16, num_blocks=64, max_batch_tokens=192),
+        batching_config(page_size=16, num_blocks=64, max_batch_tokens=192),
     )
     assert [len(result.generated_tokens) for result in results.values()] == [3] * 4
 
@@ -91,7 +93,7 @@ def test_a_server_compiles_nothing_afterwards(where, folder, monkeypatch):
     if where == "cpu":
         use_stand_in_compiler(folder.parent, monkeypatch)
 
-    printed = run_python(SERVER.format(device=where))
+    printed = run_python(SERVER.format(device=where, tests=str(Path(__file__).parent)))
 
     assert f"Added {len(os.listdir(folder))} kernels" in printed
     assert any(name.startswith("backward") for name in os.listdir(folder))

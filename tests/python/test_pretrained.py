@@ -16,6 +16,7 @@ import transformers
 
 import fulmen
 import fulmen.integrations.transformers
+from harness import batching_config
 from reference import Block, Reference, band
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
@@ -94,7 +95,7 @@ def test_a_paged_cache_gives_the_greedy_text_of_eager_attention(monkeypatch):
     results = model.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=16, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(page_size=8, num_blocks=32, max_batch_tokens=64),
+        batching_config(page_size=8, num_blocks=32, max_batch_tokens=64),
         warmup=False,
         progress_bar=False,
     )

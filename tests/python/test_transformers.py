@@ -10,6 +10,7 @@ import transformers
 import fulmen
 import fulmen.integrations.transformers
 from fulmen.integrations import _transformers_masks
+from harness import batching_config
 
 fulmen.integrations.transformers.register()
 
@@ -49,6 +50,12 @@ MODELS = {
         "sliding_window": 9,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    "qwen3": {
+        **GROUPED,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "gpt_oss": {**GROUPED, "sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
     # With ReLU, one rounding across its kink moves a 16-bit gradient by several percent.
     "t5": {"d_ff": 64, "num_decoder_layers": 1, "feed_forward_proj": "gated-gelu"},
@@ -62,7 +69,8 @@ DECODERS = ["llama", "mistral", "llama4_text", "deepseek_v3", "gpt2"]
 
 def build(kind, attention="fulmen", **changes):
     config = transformers.AutoConfig.for_model(kind, **{**SIZES, **MODELS.get(kind, {}), **changes})
-    factory = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
+    generates = kind in (*DECODERS, "qwen3")
+    factory = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
     torch.manual_seed(0)
     return factory.from_config(
         config, attn_implementation=attention, experts_implementation="eager"
@@ -303,7 +311,7 @@ def test_compiled_generation_matches_eager_without_a_cache(target):
     ("kind", "graphs"),
     [
         ("llama", False),
-        ("mistral", False),
+        ("qwen3", False),
         ("deepseek_v3", False),
         pytest.param("llama", True, marks=pytest.mark.cuda),
     ],
@@ -320,7 +328,7 @@ def test_continuous_batching_picks_the_tokens_of_eager_attention(kind, graphs, t
     results = ours.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=10, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(**sizes, use_cuda_graph=graphs),
+        batching_config(**sizes, use_cuda_graph=graphs),
         progress_bar=False,
     )
 

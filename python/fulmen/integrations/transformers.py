@@ -41,7 +41,7 @@ def register() -> None:
     AttentionInterface.register(_batching.NAME, _attention)
     # Without a mask function of the same name, transformers would drop the padding.
     AttentionMaskInterface.register(_batching.NAME, _masks.make_mask)
-    _batching.admit()
+    _batching.admit(_attention)
 
 
 def _attention(
@@ -71,7 +71,7 @@ def _attention(
             raise _refusal(module, f"{feature} ({name})")
     is_batched = options.get("read_index") is not None
     if is_batched and (options.get("cache") is not None or isinstance(cu_seq_lens_k, dict)):
-        raise _refusal(module, "continuous batching in which attention updates the cache")
+        raise _refusal(module, "a paged cache that it has not updated")
     # Adapters and rotary embeddings can leave q and k in fp32 beside a 16-bit v.
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
     offsets = _packed_offsets(cu_seq_lens_q, cu_seq_lens_k, q)
