@@ -140,6 +140,12 @@ def test_refusals_name_their_cause(kind, arguments, message, folder, capsys, mon
     assert not folder.exists()
 
 
+def test_a_missing_folder_is_not_taken_for_an_id(folder, capsys):
+    assert cli.main(["precompile", str(folder), "--arch=90"]) == 1
+
+    assert f"no file or folder {folder}" in capsys.readouterr().err
+
+
 def test_cache_lists_and_clears_only_its_own_files(folder, capsys):
     assert cli.main(["cache"]) == 0
     assert capsys.readouterr().out == f"0 kernels (0.0 MiB) in {folder}\n"

@@ -319,6 +319,8 @@ def test_compiled_generation_matches_eager_without_a_cache(target):
 def test_continuous_batching_picks_the_tokens_of_eager_attention(kind, graphs, target, monkeypatch):
     if graphs and target[0] == "cpu":
         pytest.skip("needs a GPU")
+    if kind == "deepseek_v3" and not hasattr(transformers.ContinuousBatchingConfig, "page_size"):
+        pytest.skip("the paged cache of this transformers cannot hold latents")
     ours, _, exact = trio(kind, target)
     prompts = [tokens(1, 30)[0, :length].tolist() for length in (3, 30, 11, 1, 18)]
     calls = calls_of(monkeypatch)

@@ -53,6 +53,8 @@ def _precompile(options: argparse.Namespace) -> None:
     jobs = len(os.sched_getaffinity(0)) if options.jobs is None else options.jobs
     if jobs < 1:
         raise ValueError(f"--jobs must be at least 1, not {jobs}")
+    if options.model.startswith(("/", ".")) and not os.path.exists(options.model):
+        raise FileNotFoundError(f"there is no file or folder {options.model}")
     capability = _own_capability() if options.arch is None else options.arch
 
     from fulmen._precompile import model, problems

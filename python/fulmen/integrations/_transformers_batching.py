@@ -20,7 +20,10 @@ _PAGED_NAME = f"paged|{NAME}"
 
 
 def admit(attention: Callable[..., Any]) -> None:
-    manager, setup = continuous_batching.ContinuousBatchingManager, continuous_batching.initialization
+    manager, setup = (
+        continuous_batching.ContinuousBatchingManager,
+        continuous_batching.initialization,
+    )
     if "kwargs" in inspect.signature(continuous_batching.PagedAttentionCache.update).parameters:
         _wrap(manager, "switch_to_cb_friendly_attn", _keep_fulmen)
         _wrap(setup, "ensure_block_table_is_available", _keep_page_table)
