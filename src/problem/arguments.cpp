@@ -81,22 +81,24 @@ void check_overlap(const Problem& problem, const std::array<const void*, kTensor
   }
 }
 
-void check_sequences(const char* tensor, const Packing& packing, int32_t longest) {
+// `prefix` is that of the tensor's offsets and lengths.
+void check_sequences(const char* prefix, const char* tensor, const Packing& packing,
+                     int32_t longest) {
   int32_t begin = 0;
   for (int32_t n = 0; n <= packing.sequences; ++n) {
     const int32_t end = packing.offsets[n * packing.offsets_stride];
     if (end < 0 || end > packing.tokens) {
-      fail(kInvalid, tensor, "_offsets[", n, "] is ", end, ", but must be from 0 to ", tensor,
+      fail(kInvalid, prefix, "_offsets[", n, "] is ", end, ", but must be from 0 to ", tensor,
            "'s ", packing.tokens, " tokens.");
     }
     if (end < begin) {
-      fail(kInvalid, tensor, "_offsets[", n, "] is ", end, ", but must not be less than the ",
+      fail(kInvalid, prefix, "_offsets[", n, "] is ", end, ", but must not be less than the ",
            begin, " before it.");
     }
     if (n > 0 && packing.lengths != nullptr) {
       const int32_t length = packing.lengths[(n - 1) * packing.lengths_stride];
       if (length < 0 || length > end - begin) {
-        fail(kInvalid, tensor, "_lengths[", n - 1, "] is ", length, ", but must be from 0 to the ",
+        fail(kInvalid, prefix, "_lengths[", n - 1, "] is ", length, ", but must be from 0 to the ",
              end - begin, " tokens between offsets ", begin, " and ", end, ".");
       }
     }
@@ -148,10 +150,12 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
     fail(kInvalid, "v_in_k is set, but k is at ", a.k, " and v at ", a.v, ".");
   }
   if (problem.device != FULMEN_CPU) return;
-  if (problem.is_packed()) check_sequences("q", problem.query_packing(a), problem.most_queries);
+  if (problem.is_packed())
+    check_sequences("q", "q", problem.query_packing(a), problem.most_queries);
   if (is_present(problem.k_offsets))
-    check_sequences("k", problem.key_packing(a), problem.most_keys);
-  if (is_present(problem.new_offsets)) check_sequences("new", problem.cache(a).added, kMaxExtent);
+    check_sequences("k", "k", problem.key_packing(a), problem.most_keys);
+  if (is_present(problem.new_offsets))
+    check_sequences("new", "new_k", problem.cache(a).added, kMaxExtent);
   if (problem.has_cache()) check_cache_lengths(problem, a);
   if (problem.has_cache() && !for_map) check_pages_and_positions(problem, a);
 }

@@ -25,13 +25,9 @@ void limit(int32_t& most, int64_t extent) {
   most = static_cast<int32_t>(lesser<int64_t>(most, extent));
 }
 
-void check_over_scores(const char* name, const fulmen_layout& layout, Problem& p) {
-  if (!is_present(layout)) return;
-  expect_per_head(name, layout, p);
-  if (!p.is_packed()) expect_broadcast(name, layout, 2, p.queries, "queries");
-  if (!p.is_ragged()) return expect_broadcast(name, layout, 3, p.keys, "keys");
+// Of a tensor over ragged scores. A key extent of 1 sets no limit.
+void limit_sequences(const char* name, const fulmen_layout& layout, int64_t keys, Problem& p) {
   const int64_t queries = layout.shape[2];
-  const int64_t keys = layout.shape[3];
   if (greater(queries, keys) > kMaxExtent) {
     fail(FULMEN_UNSUPPORTED, name, " has shape ", List{shape_of(layout)},
          ", but its queries and keys are each limited to ", kMaxExtent, ".");
@@ -42,6 +38,14 @@ void check_over_scores(const char* name, const fulmen_layout& layout, Problem& p
   }
   if (queries > 1) limit(p.most_queries, queries);
   if (keys > 1) limit(p.most_keys, keys);
+}
+
+void check_over_scores(const char* name, const fulmen_layout& layout, Problem& p) {
+  if (!is_present(layout)) return;
+  expect_per_head(name, layout, p);
+  if (!p.is_packed()) expect_broadcast(name, layout, 2, p.queries, "queries");
+  if (!p.is_ragged()) return expect_broadcast(name, layout, 3, p.keys, "keys");
+  limit_sequences(name, layout, layout.shape[3], p);
 }
 
 void check_booleans(const char* name, const fulmen_layout& layout, Problem& p) {
@@ -56,9 +60,10 @@ void check_recent_mask(Problem& p) {
     fail(kInvalid, "recent_mask has shape ", List{shape_of(mask)}, ", but must have from 1 to ",
          kMaxExtent, " keys.");
   }
-  fulmen_layout rows = mask;  // Its keys set no limit.
-  rows.shape[3] = 1;
-  check_booleans("recent_mask", rows, p);
+  if (mask.dtype != FULMEN_BIT) expect_dtype("recent_mask", mask, FULMEN_BOOL, " or bit");
+  expect_per_head("recent_mask", mask, p);
+  if (!p.is_packed()) expect_broadcast("recent_mask", mask, 2, p.queries, "queries");
+  if (p.is_ragged()) limit_sequences("recent_mask", mask, 1, p);
 }
 
 void check_ranges(const char* name, const fulmen_layout& layout, int32_t batch, int64_t tokens,
@@ -114,7 +119,7 @@ void check_masks(Problem& p) {
   check_ranges("key_ranges", p.key_ranges, p.batch, p.queries, "queries");
   expect_broadcast("key_ranges", p.key_ranges, 1, p.heads, "heads");
   if (p.has_cache()) {
-    const int64_t keys = greater<int64_t>(p.hidden_queries.shape[2], 1);
+    const int64_t keys = p.hidden_queries.shape[2] > 0 ? p.hidden_queries.shape[2] : p.keys;
     check_ranges("hidden_queries", p.hidden_queries, p.sequences, keys, "keys");
     if (keys > 1) limit(p.most_keys, keys);
   } else {

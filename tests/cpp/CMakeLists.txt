@@ -28,7 +28,7 @@ endfunction()
 
 fulmen_add_test(api_test
   SOURCES api/abi_test.cpp api/arguments_test.cpp api/features_test.cpp api/pattern_test.cpp
-          api/problem_test.cpp
+          api/problem_test.cpp api/serving_test.cpp
   LIBRARIES fulmen)
 # For the known answer of the generator, which is a header.
 target_include_directories(api_test PRIVATE "${PROJECT_SOURCE_DIR}/kernels")

@@ -82,3 +82,7 @@ fulmen_add_emulated_sample(HopperWide backend=hopper variants=9,10 problems=16)
 # class of head dims, and variants 8 to 10 every feature.
 fulmen_add_emulated_sample(Portable163KB backend=portable device=1 variants=0,1,3,5,8,10 problems=78)
 fulmen_add_emulated_sample(Portable99KB backend=portable device=2 variants=2,3,6,7,9 problems=70)
+# Caches: the decode kernels in 16 and 8 bits and for latent attention, and beside Hopper's prefill.
+fulmen_add_emulated_sample(Decode backend=decode variants=0,1,2 problems=45)
+fulmen_add_emulated_sample(Mixed backend=mixed variants=0 problems=15)
+fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 problems=12)

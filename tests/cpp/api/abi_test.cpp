@@ -30,6 +30,13 @@ static_assert(offsetof(fulmen_problem, dout_scale_block) == 3172);
 static_assert(offsetof(fulmen_arguments, hidden_queries) == 192);
 static_assert(offsetof(fulmen_arguments, seed) == 304);
 static_assert(offsetof(fulmen_arguments, dout_scales) == 416);
+static_assert(offsetof(fulmen_problem, recent_mask) == 3176);
+static_assert(offsetof(fulmen_problem, cache_counting) == 3536);
+static_assert(offsetof(fulmen_problem, rotary_column) == 4048);
+static_assert(offsetof(fulmen_problem, free_multiprocessors) == 4060);
+static_assert(offsetof(fulmen_arguments, recent_mask) == 424);
+static_assert(offsetof(fulmen_arguments, rotary_positions) == 512);
+static_assert(FULMEN_COUNT_LAST_PAGE == 2 && FULMEN_BAD_POSITIONS == 16);
 static_assert(offsetof(fulmen_pattern, keys) == 52);
 static_assert(FULMEN_HIFLOAT8 == 10);
 
@@ -109,6 +116,8 @@ TEST(Abi, NullPointersAreRefusedByName) {
   };
   expect_refused(fulmen_plan_create(nullptr, &created), "problem");
   expect_refused(fulmen_plan_create(&problem, nullptr), "plan");
+  expect_refused(fulmen_plan_create_for(nullptr, 90, &created), "problem");
+  expect_refused(fulmen_kernel_cache_folder(nullptr), "folder");
   expect_refused(fulmen_plan_workspace_bytes(plan, nullptr), "bytes");
   expect_refused(fulmen_plan_workspace_bytes(nullptr, &bytes), "plan");
   expect_refused(fulmen_plan_describe(plan, nullptr), "info");

@@ -28,6 +28,9 @@ fi
 "$cmake" -S "$source/examples/c" -B example -DCMAKE_PREFIX_PATH="$scratch/moved"
 "$cmake" --build example
 example/attention
+"$cmake" -S "$source/examples/cpp" -B decode -DCMAKE_PREFIX_PATH="$scratch/moved"
+"$cmake" --build decode
+decode/paged_decode
 
 export PKG_CONFIG_PATH=${library%/*}/pkgconfig
 read -ra flags <<<"$(pkg-config --cflags --libs fulmen)"

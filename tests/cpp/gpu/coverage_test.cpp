@@ -71,7 +71,8 @@ std::map<std::string, std::pair<int64_t, size_t>> forms_of(const Case& c) {
   const auto ranges = [&](const RangeForm& form) {
     return when(form.pairs > 0, form.pairs * 2 + (form.heads > 1));
   };
-  return {{"key_ranges", {ranges(c.key_ranges), 4}},
+  return {{"recent_mask", {c.recent_mask.dtype, 3}},
+          {"key_ranges", {ranges(c.key_ranges), 4}},
           {"hidden_queries", {ranges(c.hidden_queries), 4}},
           {"mask type", {when(c.mask.dtype != FULMEN_ABSENT, c.mask.dtype), 2}},
           {"mask axes", {when(c.mask.dtype != FULMEN_ABSENT, number_of(c.mask.axes) % 4), 4}},
@@ -92,6 +93,73 @@ std::map<std::string, std::pair<int64_t, size_t>> forms_of(const Case& c) {
           {"dout", {when(has_eight_bits(c.dtype) && c.has_backward(), c.dout_dtype), 6}},
           {"out", {c.out_dtype, 3}},
           {"gradients", {c.gradient_dtype, 3}}};
+}
+
+// Of a problem with a cache. Any value of one may go with any value of another.
+std::map<std::string, int64_t> serving_features_of(const Case& c) {
+  const CacheForm& cache = c.cache;
+  return {{"8 bits", cache.dtype != FULMEN_ABSENT},
+          {"paging", static_cast<int>(cache.paging)},
+          {"counts old keys", cache.counting == FULMEN_COUNT_OLD},
+          {"padded", !cache.starts.empty()},
+          {"heads first", cache.heads_first},
+          {"appends", cache.new_tokens.has_value() + !cache.new_offsets.empty()},
+          {"rotary", c.rotary.pairs > 0},
+          {"packed", c.is_packed()},
+          {"tail", c.tail != 0},
+          {"band", c.right.anchor != FULMEN_UNBOUNDED},
+          {"mapped", is_mapped(c)},
+          {"invariant", c.batch_invariant},
+          {"long", c.keys > 1024}};
+}
+
+std::map<std::string, std::pair<int64_t, size_t>> serving_forms_of(const Case& c) {
+  const CacheForm& cache = c.cache;
+  return {{"counting", {cache.counting, 3}},
+          {"page size", {std::min(cache.page_size, 2), 3}},
+          {"shared pages", {cache.shares_pages, 2}},
+          {"fault", {static_cast<int>(cache.fault), 4}},
+          {"pairing", {c.rotary.interleaved * 2 + c.rotary.same_position, 4}},
+          {"v in k", {cache.v_in_k, 2}},
+          {"group of 128", {c.heads == 128 * c.kv_heads, 2}},
+          {"recent_mask", {c.recent_mask.dtype, 3}}};
+}
+
+template <class Features>
+void expect_every_pair(const std::vector<Case>& cases, const Features& features) {
+  using Value = std::pair<std::string, int64_t>;
+  constexpr size_t kMostValues = 128;
+  std::map<Value, size_t> numbers;
+  std::vector<std::bitset<kMostValues>> companions(kMostValues);
+  for (const Case& c : cases) {
+    std::bitset<kMostValues> present;
+    for (const auto& value : features(c)) {
+      present.set(numbers.emplace(value, numbers.size()).first->second);
+    }
+    for (size_t n = 0; n < kMostValues; ++n) {
+      if (present[n]) companions[n] |= present;
+    }
+  }
+  std::map<std::string, int> choices;
+  for (const auto& [a, m] : numbers) {
+    ++choices[a.first];
+    for (const auto& [b, n] : numbers) {
+      EXPECT_TRUE(a.first >= b.first || companions[m][n])
+          << a.first << " " << a.second << " never meets " << b.first << " " << b.second;
+    }
+  }
+  EXPECT_THAT(choices, testing::Each(testing::Pair(testing::_, testing::Gt(1))));
+}
+
+template <class Forms>
+void expect_every_form(const std::vector<Case>& cases, const Forms& forms) {
+  std::map<std::string, std::set<int64_t>> seen;
+  for (const Case& c : cases) {
+    for (const auto& [name, form] : forms(c)) {
+      if (form.first >= 0) seen[name].insert(form.first);
+    }
+  }
+  for (const auto& [name, form] : forms(Case{})) EXPECT_EQ(seen[name].size(), form.second) << name;
 }
 
 class Coverage : public testing::TestWithParam<Backend> {
@@ -148,38 +216,21 @@ class Coverage : public testing::TestWithParam<Backend> {
 };
 
 TEST_P(Coverage, EveryPairOfFeaturesMeets) {
-  using Value = std::pair<std::string, int64_t>;
-  constexpr size_t kMostValues = 128;
-  std::map<Value, size_t> numbers;
-  std::vector<std::bitset<kMostValues>> companions(kMostValues);
-  for (const Case& c : gpu_cases(GetParam())) {
-    std::bitset<kMostValues> present;
-    for (const auto& value : features_of(c)) {
-      present.set(numbers.emplace(value, numbers.size()).first->second);
-    }
-    for (size_t n = 0; n < kMostValues; ++n) {
-      if (present[n]) companions[n] |= present;
-    }
-  }
-  std::map<std::string, int> choices;
-  for (const auto& [a, m] : numbers) {
-    ++choices[a.first];
-    for (const auto& [b, n] : numbers) {
-      EXPECT_TRUE(a.first >= b.first || companions[m][n])
-          << a.first << " " << a.second << " never meets " << b.first << " " << b.second;
-    }
-  }
-  EXPECT_THAT(choices, testing::Each(testing::Pair(testing::_, testing::Gt(1))));
+  expect_every_pair(gpu_cases(GetParam()), features_of);
 }
 
 TEST_P(Coverage, EveryFormOfEveryFeatureOccurs) {
-  std::map<std::string, std::set<int64_t>> seen;
-  for (const Case& c : gpu_cases(GetParam())) {
-    for (const auto& [name, form] : forms_of(c)) {
-      if (form.first >= 0) seen[name].insert(form.first);
-    }
+  expect_every_form(gpu_cases(GetParam()), forms_of);
+}
+
+TEST(CacheCoverage, EachFamilyMeetsEveryPairAndEveryForm) {
+  for (const Backend backend : {Backend::kHopper, Backend::kPortable, Backend::kDecode}) {
+    SCOPED_TRACE(static_cast<int>(backend));
+    std::vector<Case> cases = gpu_cases(backend);
+    std::erase_if(cases, [](const Case& c) { return !c.cache.is_present; });
+    expect_every_pair(cases, serving_features_of);
+    expect_every_form(cases, serving_forms_of);
   }
-  for (const auto& [name, form] : forms_of({})) EXPECT_EQ(seen[name].size(), form.second) << name;
 }
 
 // More would take longer to compile than a run on a GPU should.

@@ -146,7 +146,11 @@ void mutate(Dice& dice, Problem& p) {
                    [&] {
                      *dice.pick({&p.threads, &p.has_scale}) = static_cast<int32_t>(value);
                    },
-                   [&] { p.deterministic = value; }});
+                   [&] { p.deterministic = value; },
+                   [&] {
+                     *dice.pick({&p.cache_counting, &p.v_in_k, &p.rotary_column,
+                                 &p.free_multiprocessors}) = static_cast<int32_t>(value);
+                   }});
 }
 
 void expect_refusal(fulmen_status status) {
@@ -170,9 +174,10 @@ bool plan_and_run(const Problem& problem) {
   fulmen_status status = FULMEN_OK;
   if (problem.has_tile_map != 0) status = fulmen_plan_build_tile_map(plan->get(), &call.arguments);
   if (status == FULMEN_OK) status = fulmen_plan_run(plan->get(), &call.arguments);
-  // A mutant's bias may be shorter than the sequences that the call makes up.
+  // A mutant's bias or cache may be too small for the sequences that the call makes up.
   if (status != FULMEN_OK) {
-    EXPECT_THAT(fulmen_last_error(), testing::HasSubstr("holds only"));
+    EXPECT_THAT(fulmen_last_error(),
+                testing::ContainsRegex("holds only|does not fit|has only|v_in_k is set"));
   }
   return status == FULMEN_OK;
 }
@@ -191,6 +196,7 @@ TEST_P(EachDevice, ADescriptionThatBreaksARuleIsRefused) {
     Problem problem = valid_problem(dice, small_shape(dice), GetParam());
     const bool has_features = dice.one_in(2);
     if (has_features) add_features(dice, problem);
+    if (has_features && problem.pass == FULMEN_FORWARD && dice.one_in(2)) add_cache(dice, problem);
     ASSERT_NO_THROW(Plan{problem});
     has_features ? break_a_feature(dice, problem) : break_a_rule(dice, problem);
     fulmen_plan* plan = nullptr;
@@ -205,6 +211,7 @@ TEST_P(EachDevice, AMutatedDescriptionIsRefusedOrRuns) {
   for_each_seed(kSeeds, [&](Dice& dice) {
     Problem problem = valid_problem(dice, small_shape(dice), GetParam());
     if (dice.one_in(2)) add_features(dice, problem);
+    if (problem.pass == FULMEN_FORWARD && dice.one_in(2)) add_cache(dice, problem);
     for (int count = dice.between(1, 5); count > 0; --count) mutate(dice, problem);
     runs += plan_and_run(problem) ? 1 : 0;
   });
@@ -234,6 +241,7 @@ TEST_P(EachDevice, ExtremeSizesAreRefusedOrPlanned) {
       p.q_offsets.shape[0] = p.k_offsets.shape[0] = extent() + 1;
     }
     if (shape.heads <= 1'000'000'000 && dice.one_in(2)) add_features(dice, p);
+    if (p.pass == FULMEN_FORWARD && dice.one_in(2)) add_cache(dice, p);
     if (dice.one_in(3)) *dice.pick({&p.left, &p.right}) = fulmen_bound{FULMEN_BOTTOM_RIGHT, 0};
     if (p.left.anchor != FULMEN_UNBOUNDED && dice.one_in(2)) p.left.distance = awkward(dice);
     if (p.right.anchor != FULMEN_UNBOUNDED && dice.one_in(2)) p.right.distance = awkward(dice);
@@ -327,6 +335,35 @@ TEST(Garbage, InMasksAndTileMapsStaysInBounds) {
     if (dice.one_in(2)) scramble(call.tile_map);
     EXPECT_NO_THROW(plan.run(call.arguments));
   });
+}
+
+TEST(Garbage, InACachesListsIsRefusedOrStaysInBounds) {
+  int runs = 0;
+  int refusals = 0;
+  for_each_seed(1500, [&](Dice& dice) {
+    Problem problem = valid_problem(dice, small_shape(dice), FULMEN_CPU);
+    if (problem.pass != FULMEN_FORWARD) return;
+    const auto keys = static_cast<int>(problem.k.shape[1]);
+    if (dice.one_in(2)) add_features(dice, problem);
+    add_cache(dice, problem);
+    problem.has_tile_map = 0;
+    problem.cache_counting = dice.between(0, problem.page_offsets.dtype == FULMEN_ABSENT ? 1 : 2);
+    const Plan plan(problem);
+    Call call(problem, plan);
+    const Arguments& a = call.arguments;
+    for (int64_t n = 0; n < problem.cache_lengths.shape[0]; ++n) {
+      const_cast<int32_t*>(a.cache_lengths)[n] = dice.between(1, keys);
+    }
+    const int32_t* list = dice.pick({a.cache_lengths, a.cache_starts, a.page_table, a.page_offsets,
+                                     a.new_offsets, a.rotary_positions});
+    if (list != nullptr) *const_cast<int32_t*>(list) = static_cast<int32_t>(awkward(dice));
+    const auto before = call.memory;
+    const fulmen_status status = fulmen_plan_run(plan.get(), &a);
+    ++(status == FULMEN_OK ? runs : refusals);
+    EXPECT_TRUE(status == FULMEN_OK ||
+                (status == FULMEN_INVALID_ARGUMENT && call.memory == before));
+  });
+  EXPECT_GT(std::min(runs, refusals), 100);
 }
 
 // Those that hold on every device are in api/problem_test.cpp.

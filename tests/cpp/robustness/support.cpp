@@ -132,6 +132,11 @@ void add_features(Dice& dice, Problem& p) {
   if (on()) p.key_ranges = ranges(queries);
   if (on()) p.hidden_queries = ranges(keys);
   if (on()) p.mask = over_scores(dice.pick({FULMEN_BOOL, FULMEN_BIT}));
+  if (dice.one_in(6)) {
+    p.recent_mask =
+        compact(dice.pick({FULMEN_BOOL, FULMEN_BIT}),
+                {or_one(sequences), or_one(heads), or_one(queries), dice.pick({1, 3, 100})});
+  }
   if (on()) {
     p.block_queries = dice.pick({1, 3, 64, 1'000'000'000});
     p.block_keys = dice.pick({1, 32, 96, 1'000'000'000});
@@ -178,6 +183,49 @@ void add_features(Dice& dice, Problem& p) {
   }
 }
 
+void add_cache(Dice& dice, Problem& p) {
+  const bool is_packed = p.q_offsets.dtype != FULMEN_ABSENT;
+  const int64_t sequences = is_packed ? p.q_offsets.shape[0] - 1 : p.q.shape[0];
+  const int64_t heads = p.k.shape[2];
+  const int64_t keys = std::max<int64_t>(p.k.shape[1], 4);
+  const fulmen_layout each = compact(FULMEN_INT32, {sequences});
+  const fulmen_layout offsets = compact(FULMEN_INT32, {sequences + 1});
+  const auto dtype = static_cast<fulmen_dtype>(p.q.dtype);
+  p.k_offsets = p.k_lengths = p.k_scales = {};
+  p.k_scale_block = 0;
+  if (p.device == FULMEN_CUDA) p.weights = {};
+  p.batch_invariant = dice.between(0, 1);
+  p.cache_lengths = each;
+  if (dice.one_in(3)) p.cache_starts = each;
+
+  const int64_t page_size = dice.pick<int64_t>({keys, keys, 1, 3, 16});
+  const int64_t columns = (keys + page_size - 1) / page_size;
+  if (page_size != keys || dice.one_in(2))
+    p.page_table = compact(FULMEN_INT32, {sequences, columns});
+  if (page_size != keys && dice.one_in(2)) {
+    p.page_table = compact(FULMEN_INT32, {1, sequences * columns});
+    p.page_offsets = offsets;
+  }
+  const bool is_wide = dtype <= FULMEN_FLOAT32;
+  const fulmen_dtype stored = is_wide && dice.one_in(3) ? FULMEN_FLOAT8_E4M3 : dtype;
+  const bool appends = dice.one_in(2);
+  if (appends && dice.one_in(2)) p.new_offsets = offsets;
+  const bool has_offsets = p.new_offsets.dtype != FULMEN_ABSENT;
+  for (const auto& [cache, added] :
+       {std::pair{&p.k, &p.new_k}, {&p.k_tail, &p.new_k_tail}, {&p.v, &p.new_v}}) {
+    if (cache->dtype == FULMEN_ABSENT) continue;
+    const int64_t dim = cache->shape[3];
+    *cache = compact(stored, {sequences * columns, page_size, heads, dim});
+    if (appends)
+      *added =
+          compact(dtype, {has_offsets ? 1 : sequences, has_offsets ? sequences : 1, heads, dim});
+  }
+  if (!is_wide || p.q.shape[3] < 2 || dice.one_in(2)) return;
+  p.rotary_cos = p.rotary_sin = compact(kFloat, {p.q.shape[1] + keys, p.q.shape[3] / 2});
+  p.rotary_interleaved = static_cast<int16_t>(dice.between(0, 1));
+  if (dice.one_in(2)) p.rotary_positions = each;
+}
+
 bool Call::is_affordable(const fulmen_problem& p, const Plan& plan) {
   if (p.device == FULMEN_CUDA) return true;
   constexpr int64_t kLimit = 1 << 20;
@@ -187,7 +235,10 @@ bool Call::is_affordable(const fulmen_problem& p, const Plan& plan) {
     work *= std::max(static_cast<double>(extent), 1.0);
   }
   const int64_t sequences = p.q_offsets.dtype == FULMEN_ABSENT ? 0 : p.q_offsets.shape[0];
-  return work <= 4 * kLimit && sequences <= kLimit && plan.workspace_bytes() <= 16 * kLimit &&
+  const double entries =
+      static_cast<double>(p.page_table.shape[0]) * static_cast<double>(p.page_table.shape[1]);
+  return work <= 4 * kLimit && sequences <= kLimit && entries <= kLimit &&
+         p.cache_lengths.shape[0] <= kLimit && plan.workspace_bytes() <= 16 * kLimit &&
          plan.tile_map_bytes() <= kLimit && std::ranges::all_of(kTensors, [&](auto tensor) {
            return extent_of(p.*tensor).all <= 4 * kLimit;
          });
@@ -221,7 +272,27 @@ Call::Call(const fulmen_problem& p, const Plan& plan) {
   if (arguments.key_ranges != nullptr) *const_cast<int32_t*>(arguments.key_ranges) = 0;
   if (arguments.q_offsets != nullptr) {
     pack(p.q.shape[1], p.q_offsets, arguments.q_offsets, p.q_lengths, arguments.q_lengths);
+  }
+  if (arguments.k_offsets != nullptr) {
     pack(p.k.shape[1], p.k_offsets, arguments.k_offsets, p.k_lengths, arguments.k_lengths);
+  }
+  if (p.cache_lengths.dtype != FULMEN_ABSENT) fill_cache_lists(p);
+}
+
+void Call::fill_cache_lists(const fulmen_problem& p) const {
+  const Arguments& a = arguments;
+  if (a.page_offsets != nullptr)
+    pack(p.page_table.shape[1], p.page_offsets, a.page_offsets, {}, nullptr);
+  if (a.new_offsets != nullptr) pack(p.new_k.shape[1], p.new_offsets, a.new_offsets, {}, nullptr);
+  for (int64_t n = 0; n < p.cache_lengths.shape[0]; ++n) {
+    entry(a.cache_lengths, p.cache_lengths, n) = 1;
+    if (a.cache_starts != nullptr) entry(a.cache_starts, p.cache_starts, n) = 0;
+    if (a.rotary_positions != nullptr) entry(a.rotary_positions, p.rotary_positions, n) = 0;
+  }
+  const int64_t columns = p.page_table.shape[1];
+  for (int64_t i = 0; a.page_table != nullptr && i < p.page_table.shape[0] * columns; ++i) {
+    entry(a.page_table + i % columns * p.page_table.strides[1], p.page_table, i / columns) =
+        static_cast<int32_t>(i % std::max<int64_t>(p.k.shape[0], 1));
   }
 }
 

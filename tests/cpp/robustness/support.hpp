@@ -54,7 +54,19 @@ inline constexpr std::array kTensors{&fulmen_problem::q,
                                      &fulmen_problem::q_scales,
                                      &fulmen_problem::k_scales,
                                      &fulmen_problem::v_scales,
-                                     &fulmen_problem::dout_scales};
+                                     &fulmen_problem::dout_scales,
+                                     &fulmen_problem::recent_mask,
+                                     &fulmen_problem::cache_lengths,
+                                     &fulmen_problem::cache_starts,
+                                     &fulmen_problem::page_table,
+                                     &fulmen_problem::page_offsets,
+                                     &fulmen_problem::new_k,
+                                     &fulmen_problem::new_k_tail,
+                                     &fulmen_problem::new_v,
+                                     &fulmen_problem::new_offsets,
+                                     &fulmen_problem::rotary_cos,
+                                     &fulmen_problem::rotary_sin,
+                                     &fulmen_problem::rotary_positions};
 constexpr size_t kPlainTensors = 17;  // They come first.
 
 char* pointer_of(const fulmen_arguments& arguments, size_t tensor);
@@ -69,8 +81,12 @@ Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device);
 // Adds masks, terms, dropout, results, tails or 8-bit types to a valid problem.
 void add_features(Dice& dice, Problem& p);
 
+// Turns k and v of a valid forward problem into a cache with room for at least as many keys.
+void add_cache(Dice& dice, Problem& p);
+
 // The arguments of a problem that a plan has accepted. On the CPU each buffer is an allocation of
-// its own that ends with its last element. On a GPU the addresses are of no host memory.
+// its own that ends with its last element, and a cached sequence has one old key. On a GPU the
+// addresses are of no host memory.
 class Call {
  public:
   Call(const fulmen_problem& problem, const Plan& plan);
@@ -85,6 +101,8 @@ class Call {
   std::vector<char> tile_map;
 
  private:
+  void fill_cache_lists(const fulmen_problem& p) const;
+
   std::vector<char> workspace_;
 };
 

@@ -45,6 +45,10 @@ NAME_axes=0111 gives a tensor extent 1 on the axes marked 0.
   fault=length|page|position spoilt=0    puts a bad value in that sequence
 )";
 
+void expect(bool holds, const char* rule) {
+  if (!holds) throw std::invalid_argument(rule);
+}
+
 bool flag(Options& options, const std::string& name) {
   return options.one<bool>(name).value_or(false);
 }
@@ -160,11 +164,21 @@ void read_rotary(Options& options, Case& c) {
               options.list<int32_t>("rotary_positions")};
 }
 
+void check_packing(const std::vector<int32_t>& offsets, const std::vector<int32_t>& lengths,
+                   int tokens) {
+  expect(offsets.empty() ||
+             (offsets.front() >= 0 && std::ranges::is_sorted(offsets) && offsets.back() <= tokens),
+         "q_offsets and k_offsets must rise, and lie within `queries` and `keys`");
+  expect(lengths.empty() || lengths.size() + 1 == offsets.size(),
+         "lengths take one entry fewer than their offsets");
+  for (size_t n = 0; n < lengths.size(); ++n) {
+    expect(lengths[n] >= 0 && lengths[n] <= offsets[n + 1] - offsets[n],
+           "a length must fit between its offsets");
+  }
+}
+
 void check_cache_options(const Case& c, size_t sequences) {
   const CacheForm& form = c.cache;
-  const auto expect = [](bool holds, const char* rule) {
-    if (!holds) throw std::invalid_argument(rule);
-  };
   for (const auto* list : {&form.keys, &form.starts, &c.rotary.positions}) {
     expect(list->empty() || (list->size() == sequences && std::ranges::min(*list) >= 0),
            "cached_keys, cache_starts and rotary_positions take a count for each sequence");
@@ -176,6 +190,8 @@ void check_cache_options(const Case& c, size_t sequences) {
   for (int n = 0; n < std::ssize(form.keys); ++n) {
     expect(form.keys[n] >= form.appended(n), "cached_keys includes the appended tokens");
   }
+  expect(c.rotary.column + 2 * c.rotary.pairs <= c.qk_dim,
+         "the rotated columns must lie within qk_dim");
   expect(form.counting != FULMEN_COUNT_LAST_PAGE || form.paging == Paging::kList,
          "counting=last_page needs cache=list");
   expect(form.fault == Fault::kNone || form.keys.at(form.spoilt) > 0,
@@ -248,6 +264,8 @@ Case read_case(Options& options) {
          .seed = static_cast<uint32_t>(options.count("seed", 1)),
          .forward_only = flag(options, "forward_only")};
   if (c.from_lse) c.saved = Saved::kWhatBackwardReads;
+  check_packing(c.q_offsets, c.q_lengths, c.queries);
+  check_packing(c.k_offsets, c.k_lengths, c.keys);
   read_serving(options, c);
   read_masks(options, c);
   read_terms(options, c);
