@@ -145,11 +145,17 @@ class ForwardPlan final : public PassPlan {
       all += segment.band.keys;
       longest = std::max(longest, segment.band.keys / tasks);
     }
+    // Four tasks for each even out their pace, but that is worth less than reading whole pages.
     constexpr double kTasksEach = 4;
+    constexpr double kPageBytes = 4096;
+    const Problem& p = problem();
+    const double needed = 1.0 * crew_.workers * longest / std::max(all, 1.0);
+    const double pages =
+        static_cast<double>(element_bytes(p.kv_dtype)) * p.kv_heads * p.qk_dim / kPageBytes;
     const double gangs =
-        std::max(std::ceil(kTasksEach * crew_.workers * longest / std::max(all, 1.0)),
-                 std::ceil(1.0 * problem().kv_heads / tiling_.gang));
-    return static_cast<int32_t>(std::ceil(problem().kv_heads / gangs));
+        std::ceil(std::max({needed, std::min(kTasksEach * needed, std::floor(pages)),
+                            1.0 * p.kv_heads / tiling_.gang}));
+    return static_cast<int32_t>(std::ceil(p.kv_heads / gangs));
   }
 
   Tiling tiling_;

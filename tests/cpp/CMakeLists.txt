@@ -75,3 +75,7 @@ target_compile_definitions(robustness_test PRIVATE
 
 add_executable(write_programs gpu/write_programs.cpp)
 target_link_libraries(write_programs PRIVATE fulmen_objects)
+
+# The install test builds the example. This gives clang-tidy its flags.
+add_executable(paged_decode EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/cpp/paged_decode.cpp")
+target_link_libraries(paged_decode PRIVATE fulmen)
