@@ -73,7 +73,10 @@ set_target_properties(fulmen PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}
   LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
-# A wheel holds only the extension.
+add_subdirectory(src/compat)
+add_subdirectory(shims/paddle)
+
+# A wheel holds only the extension and the libraries for Paddle.
 if(SKBUILD)
   set_target_properties(fulmen PROPERTIES EXCLUDE_FROM_ALL ON)
 else()

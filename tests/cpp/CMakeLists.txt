@@ -15,6 +15,7 @@ add_subdirectory(cpu)
 
 add_compile_options(-Wall -Wextra)
 add_subdirectory(stand_in)
+add_subdirectory(compat)
 
 function(fulmen_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")

@@ -86,3 +86,9 @@ fulmen_add_emulated_sample(Portable99KB backend=portable device=2 variants=2,3,6
 fulmen_add_emulated_sample(Decode backend=decode variants=0,1,2 problems=45)
 fulmen_add_emulated_sample(Mixed backend=mixed variants=0 problems=15)
 fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 problems=12)
+
+# These two share their kernels. The other tests of compat_test run on the CPU.
+add_test(NAME Emulator.Paddle
+  COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:compat_test>
+          "--gtest_filter=Paddle?.PackedCausal*")
+set_tests_properties(Emulator.Paddle PROPERTIES TIMEOUT 600)

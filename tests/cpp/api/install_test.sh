@@ -18,9 +18,10 @@ mv installed moved
 library=$(find "$scratch/moved" -name libfulmen.so.0)
 [[ -n $library ]] || fail "libfulmen.so.0 was not installed"
 
-declared=$(sed -n 's/^FULMEN_API .* \(fulmen_[a-z_]*\)(.*/\1/p' moved/include/fulmen/fulmen.h | sort)
+declared=$(cat moved/include/fulmen/*.h | tr '\n;' ' \n' |
+  sed -n 's/.*FULMEN_API [^(]* \(fulmen_[a-z_]*\)(.*/\1/p' | sort)
 exported=$(nm -D --defined-only "$library" | awk '{print $3}' | sort)
-diff <(echo "$declared") <(echo "$exported") || fail "the exports differ from fulmen.h"
+diff <(echo "$declared") <(echo "$exported") || fail "the exports differ from the headers"
 if readelf -d "$library" | grep NEEDED | grep -E 'cuda|nvrtc|torch|python'; then
   fail "libfulmen links a library that it must not need"
 fi

@@ -13,6 +13,8 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "../../../shims/paddle/memory_api.hpp"
+
 namespace fulmen::gpu::cu {
 namespace {
 
@@ -55,6 +57,7 @@ TEST(CudaApi, FunctionsMatch) {
 #define FULMEN_COMPARE(symbol, ...) \
   EXPECT_TRUE((kAlike<Result(__VA_ARGS__), decltype(::symbol)>)) << #symbol;
   FULMEN_DRIVER_FUNCTIONS(FULMEN_COMPARE)
+  FULMEN_MEMORY_FUNCTIONS(FULMEN_COMPARE)
   FULMEN_NVRTC_FUNCTIONS(FULMEN_COMPARE)
 #if CUDA_VERSION >= 12040
   FULMEN_OPTIONAL_DRIVER_FUNCTIONS(FULMEN_COMPARE)
@@ -98,6 +101,16 @@ TEST(CudaApi, ConstantsMatch) {
   EXPECT_EQ(kTensorMapSwizzle128, CU_TENSOR_MAP_SWIZZLE_128B);
   EXPECT_EQ(kTensorMapPromote128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
   EXPECT_EQ(kTensorMapFillZero, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+TEST(CudaApi, MemoryPoolsMatch) {
+  EXPECT_EQ(kAllocationPinned, CU_MEM_ALLOCATION_TYPE_PINNED);
+  EXPECT_EQ(kLocationDevice, CU_MEM_LOCATION_TYPE_DEVICE);
+  EXPECT_EQ(kPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  EXPECT_EQ(sizeof(PoolProperties), sizeof(CUmemPoolProps));
+  EXPECT_EQ(offsetof(PoolProperties, allocation_type), offsetof(CUmemPoolProps, allocType));
+  EXPECT_EQ(offsetof(PoolProperties, location_type), offsetof(CUmemPoolProps, location.type));
+  EXPECT_EQ(offsetof(PoolProperties, device), offsetof(CUmemPoolProps, location.id));
 }
 
 TEST(CudaApi, StructsMatch) {

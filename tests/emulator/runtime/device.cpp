@@ -132,5 +132,29 @@ Result cuMemcpyHtoD_v2(uint64_t to, const void* from, size_t bytes) {
 Result cuMemcpyDtoH_v2(void* to, uint64_t from, size_t bytes) {
   return copy(to, reinterpret_cast<void*>(from), bytes, from);
 }
+
+// Paddle's libraries call these. Every launch has ended when it returns, so streams do not matter.
+Result cuCtxGetDevice(int* device) {
+  *device = stand_in_current_device();
+  return *device == stand_in::kNoContext ? kInvalidValue : 0;
+}
+
+Result cuMemPoolCreate(void** pool, const void* /*properties*/) {
+  *pool = &machine;
+  return 0;
+}
+
+Result cuMemPoolSetAttribute(void* /*pool*/, int /*attribute*/, void* /*value*/) { return 0; }
+
+Result cuMemAllocFromPoolAsync(uint64_t* address, size_t bytes, void* /*pool*/, void* /*stream*/) {
+  *address = reinterpret_cast<uintptr_t>(stand_in::allocate(bytes));
+  return 0;
+}
+
+Result cuMemFreeAsync(uint64_t address, void* /*stream*/) { return cuMemFree_v2(address); }
+
+Result cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t bytes, void* /*stream*/) {
+  return cuMemcpyDtoH_v2(to, from, bytes);
+}
 }
 #pragma GCC visibility pop

@@ -1,0 +1,25 @@
+# Replacements for Paddle's attention libraries. Each holds all of Fulmen, so it can be copied alone.
+add_compile_options(${FULMEN_COMPAT_OPTIONS})
+
+add_library(paddle_runtime OBJECT runtime.cpp)
+add_library(paddle_version2 OBJECT version2.cpp)
+target_link_libraries(paddle_runtime PRIVATE fulmen_objects)
+target_link_libraries(paddle_version2 PRIVATE fulmen_objects)
+add_custom_target(fulmen_paddle)
+
+function(fulmen_add_paddle_library name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE paddle_runtime fulmen_job fulmen_objects)
+  set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${exports}" "LINKER:-z,nodelete")
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS "${exports}")
+  add_dependencies(fulmen_paddle ${name})
+  if(SKBUILD)
+    install(TARGETS ${name} LIBRARY DESTINATION fulmen/compat/paddle_libraries COMPONENT python)
+  endif()
+endfunction()
+
+fulmen_add_paddle_library(flashattn flash_attn.cpp $<TARGET_OBJECTS:paddle_version2>)
+fulmen_add_paddle_library(flashattn-before-total-q flash_attn.cpp $<TARGET_OBJECTS:paddle_version2>)
+target_compile_definitions(flashattn-before-total-q PRIVATE FULMEN_BEFORE_TOTAL_Q)
+fulmen_add_paddle_library(flashattnv3 flash_attn_v3.cpp version3.cpp)
