@@ -10,6 +10,7 @@ from importlib import metadata
 from fulmen import _core, _kernel_cache
 from fulmen._precompile import command as precompile
 from fulmen.bench import command as bench
+from fulmen.compat import _paddle_command
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_arguments(commands.add_parser("bench", help="time Fulmen beside its peers"))
     precompile.add_arguments(commands.add_parser("precompile", help="compile a model's kernels"))
     _kernel_cache.add_arguments(commands.add_parser("cache", help="list or clear compiled kernels"))
+    _paddle_command.add_arguments(commands.add_parser("paddle", help="put Fulmen under Paddle"))
 
     arguments = parser.parse_args(argv)
     try:

@@ -12,7 +12,8 @@ import pytest
 @pytest.fixture
 def checkout(tmp_path):
     root = tmp_path / "a checkout"
-    for folder in ("scripts", "cmake", "include", "kernels", "src", "python", ".venv/bin"):
+    sources = "cmake", "include", "kernels", "shims", "src", "python"
+    for folder in ("scripts", *sources, ".venv/bin"):
         (root / folder).mkdir(parents=True)
     shutil.copy(Path(__file__).parents[2] / "scripts/setup", root / "scripts")
     (root / "CMakeLists.txt").touch()

@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fulmen.compat import sdpa
+    from fulmen.compat import mindspore, paddle, sdpa, torch_npu
 
-__all__ = ["sdpa"]
+__all__ = ["mindspore", "paddle", "sdpa", "torch_npu"]
 
 
 def __getattr__(name: str) -> ModuleType:
