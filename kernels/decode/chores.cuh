@@ -5,7 +5,6 @@
 #include "common/grid.cuh"
 #include "common/softmax.cuh"
 #include "decode/parameters.h"
-#include "ptx/global.cuh"
 #include "ptx/sync.cuh"
 
 namespace fulmen::decode {
@@ -58,8 +57,6 @@ FULMEN_INLINE void clear_uncovered(const Parameters& p, int32_t warp, int32_t wa
 FULMEN_INLINE void do_chores(const Parameters& p, int own_warp) {
   const auto blocks = static_cast<int32_t>(gridDim.x);
   const int32_t warp = own_warp * blocks + static_cast<int32_t>(blockIdx.x);
-  const int32_t line = warp + 4 * blocks * ptx::lane();
-  if (line < p.table_lines) ptx::prefetch(p.cache.table + int64_t{line} * 32);
   if (!p.tidies) return;
   if (p.status) report_bad_values(p, warp, 4 * blocks);
   if (p.geometry.queries.offsets) clear_uncovered(p, warp, 4 * blocks);

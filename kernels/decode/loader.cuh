@@ -5,9 +5,7 @@
 #include "decode/schedule.cuh"
 #include "hopper/ring.cuh"
 #include "portable/tile.cuh"
-#if __CUDA_ARCH__ >= 900
 #include "ptx/tma.cuh"
-#endif
 
 namespace fulmen::decode {
 
@@ -119,6 +117,7 @@ class Loader {
         warp_(ptx::warp()) {}
 
   FULMEN_INLINE void run() {
+    if (kConfig.tma && p_.has_maps && warp_ == 3) prefetch_maps();
     Walk(p_, survey_).run([&](const Piece& piece, const CachedKeys& keys, const auto& place) {
       load(piece, keys, place);
     });
@@ -130,15 +129,27 @@ class Loader {
  private:
   static constexpr int kWarpKeys = kKeyTile / 4;
   static constexpr int kBytes = kConfig.code_bytes();
+  static constexpr int kPrefetchTiles = 2;
   // A look-up queues behind the copies in flight, so those of 512 keys go out together, a batch
   // ahead. The warp's n-th key of a batch is in word n / 32 of lane n % 32.
   static constexpr int kWords = 4;
   static constexpr int kWordTiles = 32 / kWarpKeys;
   static constexpr int kBatchTiles = kWords * kWordTiles;
-  static constexpr int kPrefetchTiles = 2;
+  // The warp's keys of one tile, which the lanes from `first_lane` on have located.
+  struct Keys {
+    CacheSlot at;
+    int first_lane;
+    int32_t head;
+  };
   struct Pages {
     int32_t words[kWords];
   };
+
+  FULMEN_INLINE void prefetch_maps() const {
+    ptx::prefetch_map(p_.k_map);
+    if (p_.kv.k_tail.dim != 0) ptx::prefetch_map(p_.tail_map);
+    if (!kConfig.latent) ptx::prefetch_map(p_.v_map);
+  }
 
   FULMEN_INLINE void announce(Piece piece, const Place& place) {
     piece.place = place;
@@ -155,6 +166,7 @@ class Loader {
     load_queries(piece);
     Pages pages{};
     const int32_t tiles = ptx::uniform(tiles_of(piece.keys));
+    const int32_t boxed_tiles = kConfig.tma ? ptx::uniform(piece.boxed_tiles) : 0;
     ROLLED
     for (int32_t tile = 0; tile < tiles; ++tile, slot += kKeyTile) {
       if (tile % kBatchTiles == 0) {
@@ -163,10 +175,16 @@ class Loader {
       } else if (tile % kWordTiles == 0) {
         pages = {{pages.words[1], pages.words[2], pages.words[3]}};
       }
-      load_tile(pages.words[0], tile % kWordTiles * kWarpKeys, slot, end, piece.kv_head);
-#if __CUDA_ARCH__ >= 900
-      if constexpr (kConfig.wgmma) prefetch(piece, keys, slot, tile == 0);
-#endif
+      const int32_t own_slot = slot + warp_ * kWarpKeys + opaque_lane() % kWarpKeys;
+      const Keys own{slot_of(pages.words[0], own_slot), tile % kWordTiles * kWarpKeys,
+                     piece.kv_head};
+      if (tile < boxed_tiles) {
+        load_boxes(own);
+        if constexpr (kConfig.wgmma) prefetch(piece, keys, slot, tile);
+      } else {
+        copy_rows(own, end - slot);
+      }
+      stages_.advance();
     }
   }
 
@@ -206,47 +224,72 @@ class Loader {
     queries_.advance();
   }
 
-  // The lanes from `first_lane` on hold the pages of the warp's keys. Each works out one's address.
-  FULMEN_INLINE void load_tile(int32_t page, int first_lane, int32_t first_slot, int32_t end,
-                               int32_t head) {
+  // Only the first `rows` of the tile exist.
+  FULMEN_INLINE void copy_rows(const Keys& own, int32_t rows) {
     const int lane = opaque_lane();
-    const CacheSlot at = slot_of(page, first_slot + warp_ * kWarpKeys + lane % kWarpKeys);
-    const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, at.page, at.token, head);
-    const Source v{Source::start<kBytes>(p_.kv.v, at.page, at.token, head), p_.kv.v.dim * kBytes};
+    const auto [page, token, is_valid] = own.at;
+    const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, page, token, own.head);
+    const Source v{Source::start<kBytes>(p_.kv.v, page, token, own.head), p_.kv.v.dim * kBytes};
     const Stage& stage = stages_.claim();
     UNROLLED
     for (int first = 0; first < kWarpKeys; first += 4) {
       const int key = first + lane / 8;
       const int row = warp_ * kWarpKeys + key;
-      const bool exists = first_slot + row < end;
-      k.from_lane<true>(first_lane + key).copy<kKeySlabs>(stage, row, lane % 8, 0, exists);
+      k.from_lane<true>(own.first_lane + key).copy<kKeySlabs>(stage, row, lane % 8, 0, row < rows);
       if constexpr (!kConfig.latent) {
-        v.from_lane<false>(first_lane + key)
-            .copy<kConfig.value_slabs()>(stage, row, lane % 8, kFirstValueSlab, exists);
+        v.from_lane<false>(own.first_lane + key)
+            .copy<kConfig.value_slabs()>(stage, row, lane % 8, kFirstValueSlab, row < rows);
       }
     }
     ptx::arrive_after_copies(stages_.full());
-    stages_.advance();
   }
 
-#if __CUDA_ARCH__ >= 900
+  FULMEN_INLINE void load_boxes(const Keys& own) {
+    if constexpr (kConfig.tma) {
+      Stage& stage = stages_.claim();
+      ptx::Barrier& full = stages_.full();
+      const bool leads = ptx::elect();
+      if (leads) ptx::arrive_expecting(full, sizeof(Stage) / 4);
+      const int front_slabs = p_.kv.k_tail.dim == 0 ? kKeySlabs : p_.kv.k.dim * kBytes / kSlabBytes;
+      UNROLLED
+      for (int key = 0; key < kWarpKeys; key += kBoxRows) {
+        const auto page = static_cast<int32_t>(ptx::from_lane(own.at.page, own.first_lane + key));
+        const auto token = static_cast<int32_t>(ptx::from_lane(own.at.token, own.first_lane + key));
+        const auto load = [&](int slab, const TensorMap& map, int first_slab) {
+          ptx::load_box(stage.slabs[slab][warp_ * kWarpKeys + key], map,
+                        ptx::Coordinates<4>{{(slab - first_slab) * 64, token, own.head, page}},
+                        full);
+        };
+        if (!ptx::elect()) continue;
+        UNROLLED
+        for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+          if (slab >= kKeySlabs) {
+            load(slab, p_.v_map, kKeySlabs);
+          } else {
+            load(slab, slab < front_slabs ? p_.k_map : p_.tail_map,
+                 slab < front_slabs ? 0 : front_slabs);
+          }
+        }
+      }
+      ptx::arrive(full, !leads);
+    }
+  }
+
   // Two stages cannot cover the latency of device memory, so the tiles after them come to L2.
   FULMEN_INLINE void prefetch(const Piece& piece, const CachedKeys& keys, int32_t first_slot,
-                              bool is_first) {
-    if (piece.first_row != 0 || ptx::lane() >= kWarpKeys) return;
-    const int32_t end = keys.slots.begin + piece.keys.end;
-    const int32_t slot = first_slot + kPrefetchTiles * kKeyTile + warp_ * kWarpKeys + ptx::lane();
-    if (!is_first && slot < end) {
+                              int32_t tile) {
+    if (piece.first_row != 0) return;
+    const int32_t slot = first_slot + kPrefetchTiles * kKeyTile + warp_ * kWarpKeys;
+    if (tile > 0 && tile + kPrefetchTiles < piece.boxed_tiles && ptx::elect()) {
       const CacheSlot at = slot_of(next_page_, slot);
-      const auto row = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, at.page, at.token, piece.kv_head);
-      ptx::prefetch_bytes(reinterpret_cast<const void*>(row.front), row.front_bytes);
-      if (row.tail_bytes != 0) {
-        ptx::prefetch_bytes(reinterpret_cast<const void*>(row.tail), row.tail_bytes);
-      }
+      const auto fetch = [&](const Rows& rows) {
+        if (rows.dim == 0 || rows.token_stride != rows.dim) return;
+        ptx::prefetch_bytes(rows.at(at.page, at.token, piece.kv_head), kWarpKeys * rows.dim * 2);
+      };
+      fetch(p_.kv.k), fetch(p_.kv.k_tail);
     }
-    next_page_ = page_of(keys, slot + kKeyTile, end);
+    next_page_ = page_of(keys, slot + kKeyTile, keys.slots.end);
   }
-#endif
 
   const Parameters& p_;
   Survey& survey_;

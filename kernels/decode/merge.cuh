@@ -13,6 +13,13 @@ constexpr int kValueDim = kConfig.v_dim;
 struct alignas(32) PartialRow {
   float sums[kValueDim];  // Of exp(score - total.reference) * v.
   RowTotal total;
+
+  // It fills the whole sector, or L2 would fetch the rest from DRAM when the total is read.
+  FULMEN_INLINE void set_total(const RowTotal& x) {
+    auto* sector = reinterpret_cast<float4*>(&total);
+    sector[0] = {x.max, x.reference, x.sum, 0.0F};
+    sector[1] = {};
+  }
 };
 static_assert(sizeof(PartialRow) == kConfig.partial_row_bytes());
 
@@ -114,8 +121,9 @@ class Merger {
 
  private:
   // A thread has kVectors x kBatch loads of 16 bytes in flight.
-  static constexpr int kVectors = kRows == kBandRows && kValueDim <= 128 ? 1 : 4;
-  static constexpr int kBatch = kVectors == 1 ? 8 : 4;
+  static constexpr int kVectors =
+      kRows == kBandRows && kValueDim <= 128 ? 1 : greater(kValueDim / 64, 4);
+  static constexpr int kBatch = lesser(16 / kVectors, 8);
   static constexpr int kRowLanes = kValueDim / 4 / kVectors;
   static constexpr int kRowsAtOnce = kWorkerThreads / kRowLanes;
   static_assert(kRowLanes <= 32);
@@ -187,7 +195,7 @@ class Merger {
       for (int i = 0; i < kVectors; ++i) {
         reinterpret_cast<float4&>(to.sums[column_of(i)]) = share.sums[i];
       }
-      if (column_of(0) == 0) to.total = share.total;
+      if (column_of(0) == 0) to.set_total(share.total);
     }
   }
 

@@ -40,25 +40,25 @@ class Worker {
       const Stage& stage = stages_.acquire();
       auto s = products_of<kSliceKeys>(q, band_ * kBandRows, stage, slice_ * kSliceKeys);
       scorer.apply(s, key);
-      softmax_.absorb<false>(s, 1.0F);
+      softmax_.absorb<false>(s, scorer.scale());
       softmax_.rescale(o_);
       add_values(o_, narrow<kElement>(s), stage, slice_ * kSliceKeys, first_column_);
       ptx::sync_warp();
       stages_.release();
     }
     queries_.release();
-    hand_over(piece);
+    hand_over(piece, scorer.scale());
     Merger(p_, piece, shared_.is_last).finish({shared_.handed[0], kRows, kKeySlices});
   }
 
  private:
-  FULMEN_INLINE void hand_over(const Piece& piece) {
+  FULMEN_INLINE void hand_over(const Piece& piece, float scale) {
     // The last piece's partial results may still be being read.
     ptx::sync_named<kWorkerThreads>(kWorkerBarrier);
     UNROLLED
     for (int row = 0; row < 2; ++row) {
       const int number = band_ * kBandRows + row_in_warp(row);
-      const RowTotal total = softmax_.total(row, 1.0F);
+      const RowTotal total = softmax_.total(row, scale);
       if (number >= piece.rows) continue;
       PartialRow& to = shared_.handed[slice_][number];
       store_sums(to.sums + first_column_, o_, row);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cache.h"
+#include "common/tensor_map.h"
 #include "common/terms.h"
 
 namespace fulmen::decode {
@@ -20,6 +21,7 @@ struct Config {
   int qk_dim;   // Narrower heads are padded with zeros.
   int v_dim;
   bool latent;  // V is the first columns of K's tile.
+  bool tma;
   bool wgmma;
 
   int bands;       // Of 16 rows.
@@ -33,6 +35,7 @@ struct Config {
   constexpr int rows() const { return bands * kBandRows; }
   constexpr int worker_threads() const { return wgmma ? 256 : 128; }
   constexpr int threads() const { return kLoaderThreads + worker_threads(); }
+  constexpr int box_rows() const { return lesser(key_tile / 4, 16); }
   constexpr int code_bytes() const { return codes == Codes::kNone ? 2 : 1; }
   constexpr int key_slabs() const { return ceil_div(qk_dim * code_bytes(), kSlabBytes); }
   constexpr int value_slabs() const { return latent ? 0 : v_dim * code_bytes() / kSlabBytes; }
@@ -89,7 +92,7 @@ struct Parameters {
   Cache cache;        // Without one, `lengths.data` is null.
   Divisor page_size;  // Zeros without a table.
   Divisor group;
-  int32_t table_lines;  // Of 128 bytes, that are worth fetching before the lengths are known.
+  bool has_maps;
   QueryRows q;
   CacheRows kv;
   Rows out;
@@ -105,6 +108,9 @@ struct Parameters {
   int32_t* status;
   RecentMask recent;
   ScoreTerms terms;
+  TensorMap k_map;  // Two codes pass for one element.
+  TensorMap tail_map;
+  TensorMap v_map;
 };
 
 }  // namespace fulmen::decode

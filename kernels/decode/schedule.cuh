@@ -12,6 +12,7 @@ namespace fulmen::decode {
 
 constexpr int kKeyTile = kConfig.key_tile;
 constexpr int kRows = kConfig.rows();
+constexpr int kBoxRows = kConfig.box_rows();
 constexpr int kLoaderBarrier = 1;
 constexpr int kWorkerBarrier = 2;
 constexpr int kStartBarrier = 3;  // The workers arrive once the rings are ready.
@@ -38,6 +39,7 @@ struct Piece {
   int32_t first_query;  // Of the pass.
   int32_t first_row;    // Within the pass.
   int32_t rows;         // 0 marks the end of the block's work.
+  int32_t boxed_tiles;  // The first so many come by TMA.
   Place place;
 
   struct Row {
@@ -214,6 +216,10 @@ class Walk {
       const int32_t first_key = sequence_.reach.begin + tile * kKeyTile;
       piece.keys = intersect(piece.keys, {first_key, first_key + step * kKeyTile});
       if (piece.keys.empty()) piece.keys = {0, 0};
+      const int32_t first_slot = sequence_.keys.slots.begin + piece.keys.begin;
+      if (kConfig.tma && p_.has_maps && (!p_.cache.table || first_slot % kBoxRows == 0)) {
+        piece.boxed_tiles = piece.keys.size() / kKeyTile;
+      }
       visit(piece, sequence_.keys, [&] { return place_of(tiles, mine, tile, step); });
     }
   }

@@ -22,20 +22,27 @@ class Scorer {
       visible_[row] = intersect({keys.begin, greater(keys.end, 0)}, piece.keys);
       slopes_[row] = p.terms.slopes ? p.terms.slope(head(row)) : 0.0F;
     }
+    is_fused_ = p.terms.softcap == 0.0F && !p.terms.slopes && is_fusable(factor_);
+    const Span both = intersect(visible_[0], visible_[1]);
+    const int32_t unmasked = is_fused_ ? piece.key_count - p.recent.keys : 0;
+    plain_ = {ptx::warp_max(both.begin), ptx::warp_min(lesser(both.end, unmasked))};
   }
+
+  // What is left for the softmax to apply.
+  FULMEN_INLINE float scale() const { return is_fused_ ? factor_ : 1.0F; }
 
   // The whole warp calls it.
   template <int kKeys>
   FULMEN_INLINE void apply(Accumulator<kKeys>& s, int32_t first_key) const {
-    multiply(s, factor_);
+    const Span keys{first_key, first_key + kKeys};
+    if (plain_.covers(keys)) return;
+    if (!is_fused_) multiply(s, factor_);
     if (p_.terms.softcap != 0.0F) {
       take_tanh(s);
       multiply(s, p_.terms.softcap);
     }
     if (p_.terms.slopes) add_alibi(s, first_key);
-    const Span keys{first_key, first_key + kKeys};
     if (p_.recent.data && keys.end > piece_.key_count - p_.recent.keys) hide_recent(s, first_key);
-    if (intersect(visible_[0], visible_[1]).covers(keys)) return;
     UNROLLED
     for (int row = 0; row < 2; ++row) {
       hide_outside(s, row, {visible_[row].begin - first_key, visible_[row].end - first_key});
@@ -86,6 +93,8 @@ class Scorer {
   const Piece& piece_;
   int first_row_;
   float factor_;
+  bool is_fused_;
+  Span plain_;  // The keys whose products need nothing done to them.
   Span visible_[2];
   float slopes_[2];
 };

@@ -73,9 +73,9 @@ class Worker {
   FULMEN_INLINE static uint32_t thread() { return threadIdx.x % 128; }
 
   // cp.async writes through another proxy than the one that wgmma reads through.
-  FULMEN_INLINE const Stage& acquire_stage() const {
+  FULMEN_INLINE const Stage& acquire_stage(bool is_boxed) const {
     const Stage& stage = stages_.acquire();
-    ptx::publish_to_async_proxy();
+    if (!is_boxed) ptx::publish_to_async_proxy();
     return stage;
   }
 
@@ -84,17 +84,19 @@ class Worker {
     Softmax softmax;
     softmax.reset();
     const auto& q = reinterpret_cast<const WholeTile&>(queries_.acquire());
+    ptx::publish_to_async_proxy();
     int32_t key = ptx::uniform(piece.keys.begin);
+    const int32_t copied = ptx::uniform(tiles_of(piece.keys) - piece.boxed_tiles);
     ROLLED
     for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left, key += kKeyTile) {
-      const Stage& stage = acquire_stage();
+      const Stage& stage = acquire_stage(left > copied);
       Accumulator<kKeyTile> s;
       hopper::start_product_with_transpose<kElement>(s, q, 0,
                                                      reinterpret_cast<const WholeTile&>(stage));
       hopper::finish<0>(s);
       if (left == 1) queries_.release();
       scorer.apply(s, key);
-      const auto exponent = softmax.settle<false>(s, 1.0F);
+      const auto exponent = softmax.settle<false>(s, scorer.scale());
       float factors[2] = {1.0F, 1.0F};
       softmax.rescale(o_, factors);
       softmax.exponentiate(s, exponent);
@@ -113,15 +115,16 @@ class Worker {
     Message& message = messages_.claim();
     UNROLLED
     for (int row = 0; row < 2; ++row) {
-      message.totals[row][thread()] = totals[row] = softmax.total(row, 1.0F);
+      message.totals[row][thread()] = totals[row] = softmax.total(row, scorer.scale());
     }
     messages_.publish();
   }
 
   FULMEN_INLINE void follow(const Piece& piece, RowTotal (&totals)[2]) {
+    const int32_t copied = ptx::uniform(tiles_of(piece.keys) - piece.boxed_tiles);
     ROLLED
     for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left) {
-      const Stage& stage = acquire_stage();
+      const Stage& stage = acquire_stage(left > copied);
       const auto& tile = messages_.acquire().tile;
       Weights weights;
       UNROLLED
@@ -184,7 +187,7 @@ class Worker {
       if (number_of(row) >= piece.rows) continue;
       PartialRow& to = slot[number_of(row)];
       store_row(to.sums + kFirstColumn, kHalf, o_, row);
-      if (kWeighs && ptx::lane() % 4 == 0) to.total = totals[row];
+      if (kWeighs && ptx::lane() % 4 == 0) to.set_total(totals[row]);
     }
   }
 

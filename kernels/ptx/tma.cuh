@@ -15,6 +15,11 @@ struct Coordinates {
 #define FULMEN_AT4(c) "r"((c).at[0]), "r"((c).at[1]), "r"((c).at[2]), "r"((c).at[3])
 #define FULMEN_AT5(c) FULMEN_AT4(c), "r"((c).at[4])
 
+// Saves its first copy the wait for the map itself.
+FULMEN_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<4> c, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -12,7 +12,6 @@ namespace {
 constexpr int32_t kMostBlocks = gpu::kCounterWords / 2;
 constexpr int32_t kLargestTeam = 8;
 constexpr int32_t kFixedPiecesBytes = 512 << 10;  // Of one unit's partial results, if possible.
-constexpr int64_t kMostTableLines = 2048;
 
 // A tenth of the multiprocessors may stay idle: the others still fill the memory's bandwidth.
 bool is_most_of(int32_t used, int32_t all) { return used * 10 >= all * 9; }
@@ -90,12 +89,27 @@ Cache Decoder::cache(const fulmen_arguments& a) const {
   return cache;
 }
 
-int32_t Decoder::table_lines() const {
-  const fulmen_layout& table = problem_.page_table;
-  const bool is_compact =
-      table.strides[1] == 1 && (table.shape[0] == 1 || table.strides[0] == table.shape[1]);
-  const int64_t lines = ceil_div<int64_t>(table.shape[0] * table.shape[1], 32);
-  return is_compact && lines <= kMostTableLines ? static_cast<int32_t>(lines) : 0;
+// A box must lie within a page, and within one part of K.
+bool Decoder::suits_tma(const CacheRows& rows) const {
+  const int64_t tokens = problem_.k.shape[kToken];
+  const bool fits_pages = is_present(problem_.page_table) ? tokens % config_.box_rows() == 0
+                                                          : tokens >= config_.key_tile;
+  return config_.tma && fits_pages &&
+         (rows.k_tail.dim == 0 || rows.k.dim * config_.code_bytes() % kSlabBytes == 0);
+}
+
+TensorMap Decoder::map_of(const Rows& rows) const {
+  const auto extent = [&](Axis axis) { return static_cast<uint64_t>(problem_.k.shape[axis]); };
+  const auto bytes = [&](int64_t count) {
+    return static_cast<uint64_t>(count * config_.code_bytes());
+  };
+  return gpu::encode_tensor_map(
+      {.data = rows.data,
+       .rank = 4,
+       .extents = {bytes(rows.dim) / 2, extent(kToken), extent(kHead), extent(kBatch)},
+       .stride_bytes = {bytes(rows.token_stride), bytes(rows.head_stride),
+                        bytes(rows.batch_stride)},
+       .box = {kSlabBytes / 2, static_cast<uint32_t>(config_.box_rows()), 1, 1}});
 }
 
 void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* workspace,
@@ -103,6 +117,8 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
   const Problem& p = problem_;
   const auto& ranges = p.key_ranges.strides;
   const bool is_paged = is_present(p.page_table);
+  const CacheRows& rows = operands.cache;
+  const bool has_maps = suits_tma(rows);
   const Parameters parameters{
       .sharing = sharing_,
       .geometry = {.queries = p.query_packing(a),
@@ -115,9 +131,9 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
       .cache = cache(a),
       .page_size = is_paged ? Divisor::of(static_cast<int32_t>(p.k.shape[kToken])) : Divisor{},
       .group = Divisor::of(p.group()),
-      .table_lines = table_lines(),
+      .has_maps = has_maps,
       .q = operands.q,
-      .kv = operands.cache,
+      .kv = rows,
       .out = operands.out,
       .statistics = operands.statistics,
       .partials = workspace,
@@ -130,7 +146,10 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
       .most_keys = p.most_keys,
       .status = a.status,
       .recent = p.forms(a).recent,
-      .terms = p.terms(a)};
+      .terms = p.terms(a),
+      .k_map = has_maps ? map_of(rows.k) : TensorMap{},
+      .tail_map = has_maps && rows.k_tail.dim != 0 ? map_of(rows.k_tail) : TensorMap{},
+      .v_map = has_maps && !config_.latent ? map_of(rows.v) : TensorMap{}};
   gpu::launch(kernel_, sharing_.teams * sharing_.team_size.value, a.stream, &parameters);
 }
 

@@ -42,7 +42,8 @@ class Decoder {
 
  private:
   Cache cache(const fulmen_arguments& a) const;
-  int32_t table_lines() const;
+  bool suits_tma(const CacheRows& rows) const;
+  TensorMap map_of(const Rows& rows) const;
 
   const Problem& problem_;
   Config config_;

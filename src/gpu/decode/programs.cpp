@@ -15,7 +15,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kMostWarpColumns = 256;  // Of the output.
 constexpr int kStageBytes = 40 << 10;  // At most.
-constexpr int kMostStages = 4;
+constexpr int kMostStages = 3;
 
 // Takes as many stages as fit, and tells whether those are enough.
 bool fit(Config& config, const gpu::DeviceProperties& device) {
@@ -48,6 +48,7 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
   Config config{};
   config.element = s.element;
   config.codes = s.codes;
+  config.tma = device.major == 9;
   config.latent = s.dim > kWidestHead;
   const auto dim = static_cast<int>(std::bit_ceil<unsigned>(s.dim));
   config.v_dim = clamp(dim, kSlabBytes / config.code_bytes(), kLatentVDim);
@@ -84,9 +85,9 @@ gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
-                 ", .latent = ", c.latent, ", .wgmma = ", c.wgmma, ", .bands = ", c.bands,
-                 ", .key_slices = ", c.key_slices, ", .key_tile = ", c.key_tile,
-                 ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
+                 ", .latent = ", c.latent, ", .tma = ", c.tma, ", .wgmma = ", c.wgmma,
+                 ", .bands = ", c.bands, ", .key_slices = ", c.key_slices, ", .key_tile = ",
+                 c.key_tile, ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
                  "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
           gpu::arch_of(device)};
 }

@@ -66,7 +66,6 @@ void start_copy(uint32_t to, const void* from, bool exists);
 void commit_copies();
 void wait_for_copies(int pending);
 void arrive_after_copies(uint32_t barrier);
-void prefetch(const void* data);
 
 void store_matrices(uint32_t row, const uint32_t* x);
 void load_matrices(uint32_t* x, uint32_t row, bool transposed);

@@ -179,10 +179,6 @@ void start_copy(uint32_t to, const void* from, bool exists) {
   });
 }
 
-void prefetch(const void* data) {
-  check_global("a prefetch", reinterpret_cast<uintptr_t>(data), 1);
-}
-
 void commit_copies() { self->copies.commit(); }
 void wait_for_copies(int pending) { self->copies.wait(pending); }
 

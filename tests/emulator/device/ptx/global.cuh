@@ -14,8 +14,6 @@ void wait_for_copies() {
   emulator::wait_for_copies(kPending);
 }
 
-inline void prefetch(const void* data) { emulator::prefetch(data); }
-
 // No other thread runs between a load and a store.
 inline void add_atomically(float* to, float x) { *to += x; }
 

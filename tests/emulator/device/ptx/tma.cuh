@@ -11,6 +11,8 @@ struct Coordinates {
   int32_t at[kRank];
 };
 
+inline void prefetch_map(const TensorMap& /*map*/) {}
+
 template <int kRank>
 void load_box(void* to, const TensorMap& map, Coordinates<kRank> c, Barrier& barrier) {
   emulator::load_box(shared_address(to), &map, c.at, kRank, shared_address(&barrier));
