@@ -129,7 +129,6 @@ class Loader {
  private:
   static constexpr int kWarpKeys = kKeyTile / 4;
   static constexpr int kBytes = kConfig.code_bytes();
-  static constexpr int kPrefetchTiles = 2;
   // A look-up queues behind the copies in flight, so those of 512 keys go out together, a batch
   // ahead. The warp's n-th key of a batch is in word n / 32 of lane n % 32.
   static constexpr int kWords = 4;
@@ -180,7 +179,6 @@ class Loader {
                      piece.kv_head};
       if (tile < boxed_tiles) {
         load_boxes(own);
-        if constexpr (kConfig.wgmma) prefetch(piece, keys, slot, tile);
       } else {
         copy_rows(own, end - slot);
       }
@@ -275,29 +273,12 @@ class Loader {
     }
   }
 
-  // Two stages cannot cover the latency of device memory, so the tiles after them come to L2.
-  FULMEN_INLINE void prefetch(const Piece& piece, const CachedKeys& keys, int32_t first_slot,
-                              int32_t tile) {
-    if (piece.first_row != 0) return;
-    const int32_t slot = first_slot + kPrefetchTiles * kKeyTile + warp_ * kWarpKeys;
-    if (tile > 0 && tile + kPrefetchTiles < piece.boxed_tiles && ptx::elect()) {
-      const CacheSlot at = slot_of(next_page_, slot);
-      const auto fetch = [&](const Rows& rows) {
-        if (rows.dim == 0 || rows.token_stride != rows.dim) return;
-        ptx::prefetch_bytes(rows.at(at.page, at.token, piece.kv_head), kWarpKeys * rows.dim * 2);
-      };
-      fetch(p_.kv.k), fetch(p_.kv.k_tail);
-    }
-    next_page_ = page_of(keys, slot + kKeyTile, keys.slots.end);
-  }
-
   const Parameters& p_;
   Survey& survey_;
   Ring<Stage, kConfig.stages> stages_;
   Ring<QueryTile, kConfig.query_stages> queries_;
   Ring<Piece, kPieceStages> pieces_;
   int warp_;
-  int32_t next_page_ = 0;
 };
 
 }  // namespace fulmen::decode

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "decode/chores.cuh"
+#include "decode/head_start.cuh"
 #include "decode/merge.cuh"
 #include "decode/products.cuh"
 #include "decode/scores.cuh"
@@ -87,6 +88,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_decode
     Loader(p, shared).run();
   } else {
     shared.start();
+    fetch_likely_rows(p, warp - 4);
     do_chores(p, warp - 4);
     Worker worker(p, shared, warp - 4);
     shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });

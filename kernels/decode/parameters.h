@@ -86,8 +86,15 @@ struct Sharing {
   FULMEN_INLINE constexpr int32_t counters() const { return 2 * teams; }
 };
 
+// Where the teams start if all sequences are alike. One of the two is 1.
+struct Guess {
+  int32_t units;  // For each team. 0 if there is no guess.
+  Divisor cuts;   // The teams for each unit.
+};
+
 struct Parameters {
   Sharing sharing;
+  Guess guess;
   Geometry geometry;
   Cache cache;        // Without one, `lengths.data` is null.
   Divisor page_size;  // Zeros without a table.

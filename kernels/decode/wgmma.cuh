@@ -6,6 +6,7 @@
 #pragma once
 
 #include "decode/chores.cuh"
+#include "decode/head_start.cuh"
 #include "decode/merge.cuh"
 #include "decode/scores.cuh"
 #include "hopper/mma.cuh"
@@ -18,13 +19,13 @@ constexpr int kOtherRegisters = 184;
 constexpr int kHalf = kValueDim / 2;
 static_assert(kConfig.latent && kConfig.codes == Codes::kNone && kRows == 64);
 
-using Weights = Operand<kKeyTile>;
+constexpr int kSteps = kKeyTile / 16;
 
 // What each thread of the first warpgroup tells the same thread of the second: a tile's weights
 // with the factors for the sums so far or, after the last tile, its rows' totals.
 union Message {
   struct {
-    uint4 weights[Weights::kSize / 4][128];
+    uint4 weights[kSteps][128];
     float2 factors[128];
   } tile;
   RowTotal totals[2][128];
@@ -58,7 +59,7 @@ class Worker {
     }
     Merger merger(p_, piece, shared_.is_last);
     if (merger.is_at_root()) {
-      write_output(piece, totals);
+      p_.wide ? write_output<float>(piece, totals) : write_output<uint16_t>(piece, totals);
     } else {
       write_partial(piece, totals, merger.slot());
       merger.finish(merger.climb());
@@ -68,7 +69,6 @@ class Worker {
  private:
   static constexpr int kFirstColumn = kWeighs ? 0 : kHalf;
   using WholeTile = hopper::Tile<64, kConfig.qk_dim>;
-  using HalfTile = hopper::Tile<kKeyTile, kHalf>;
 
   FULMEN_INLINE static uint32_t thread() { return threadIdx.x % 128; }
 
@@ -99,18 +99,22 @@ class Worker {
       const auto exponent = softmax.settle<false>(s, scorer.scale());
       float factors[2] = {1.0F, 1.0F};
       softmax.rescale(o_, factors);
-      softmax.exponentiate(s, exponent);
-      Weights weights = narrow<kElement>(s);
-
       auto& tile = messages_.claim().tile;
-      UNROLLED
-      for (int i = 0; i < Weights::kSize; i += 4) {
-        const uint32_t* x = &weights.x[i];
-        tile.weights[i / 4][thread()] = {x[0], x[1], x[2], x[3]};
-      }
       tile.factors[thread()] = {factors[0], factors[1]};
-      messages_.publish();
-      add_values(weights, stage);
+      hopper::pin(o_);
+      // The tensor cores start on the first step while the later ones are exponentiated.
+      Operand<16> weights[kSteps];
+      UNROLLED
+      for (int step = 0; step < kSteps; ++step) {
+        auto& scores = reinterpret_cast<Accumulator<16>&>(s.x[8 * step]);
+        softmax.exponentiate(scores, exponent);
+        weights[step] = narrow<kElement>(scores);
+        const uint32_t* x = weights[step].x;
+        tile.weights[step][thread()] = {x[0], x[1], x[2], x[3]};
+        if (step == kSteps - 1) messages_.publish();
+        start_step(weights[step], stage, step);
+      }
+      finish_steps();
     }
     Message& message = messages_.claim();
     UNROLLED
@@ -126,17 +130,20 @@ class Worker {
     for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left) {
       const Stage& stage = acquire_stage(left > copied);
       const auto& tile = messages_.acquire().tile;
-      Weights weights;
+      Operand<16> weights[kSteps];
       UNROLLED
-      for (int i = 0; i < Weights::kSize; i += 4) {
-        const uint4 x = tile.weights[i / 4][thread()];
-        weights.x[i] = x.x, weights.x[i + 1] = x.y, weights.x[i + 2] = x.z, weights.x[i + 3] = x.w;
+      for (int step = 0; step < kSteps; ++step) {
+        const uint4 x = tile.weights[step][thread()];
+        weights[step] = {{x.x, x.y, x.z, x.w}};
       }
       const float2 factors = tile.factors[thread()];
       if (ptx::any(factors.x != 1.0F || factors.y != 1.0F)) o_.scale_rows({factors.x, factors.y});
       ptx::sync_warp();
       messages_.release();
-      add_values(weights, stage);
+      hopper::pin(o_);
+      UNROLLED
+      for (int step = 0; step < kSteps; ++step) start_step(weights[step], stage, step);
+      finish_steps();
     }
     const Message& message = messages_.acquire();
     UNROLLED
@@ -145,16 +152,23 @@ class Worker {
     messages_.release();
   }
 
-  FULMEN_INLINE void add_values(Weights& weights, const Stage& stage) {
-    hopper::pin(weights), hopper::pin(o_);
-    const auto* halves = reinterpret_cast<const HalfTile*>(&stage);
-    hopper::start_update<kElement>(o_, weights, halves[kFirstColumn / kHalf]);
+  // O += P V, for 16 keys.
+  FULMEN_INLINE void start_step(Operand<16>& weights, const Stage& stage, int step) {
+    constexpr uint32_t kSlabUnits = kKeyTile * hopper::kRowUnits;
+    const uint32_t units = hopper::units_of(stage.slabs[kFirstColumn / 64][16 * step]);
+    hopper::pin(weights);
+    ptx::fence_mma();
+    ptx::mma_registers<kElement>(o_.x, weights.x, ptx::descriptor(units + (kSlabUnits << 16)));
+  }
+  FULMEN_INLINE void finish_steps() {
+    ptx::commit_mma();
     hopper::finish<0>(o_);
     stages_.release();
   }
 
   FULMEN_INLINE int number_of(int row) const { return band_ * kBandRows + row_in_warp(row); }
 
+  template <class T>
   FULMEN_INLINE void write_output(const Piece& piece, const RowTotal (&totals)[2]) {
     UNROLLED
     for (int row = 0; row < 2; ++row) {
@@ -168,10 +182,10 @@ class Worker {
         for (int i = 0; i < slab.kSize; ++i) slab.x[i] = output.normalised(o_.x[first / 2 + i]);
         const int column = kFirstColumn + first;
         const int columns = exists ? p_.out.dim - column : 0;
-        if (p_.wide) {
-          store_row(output.start<float>() + column, columns, slab, row);
+        if constexpr (sizeof(T) == 4) {
+          store_row(output.start<T>() + column, columns, slab, row);
         } else {
-          store_row(output.start<uint16_t>() + column, columns, narrow<kElement>(slab), row);
+          store_row(output.start<T>() + column, columns, narrow<kElement>(slab), row);
         }
       }
       if (kWeighs && exists && ptx::lane() % 4 == 0) output.write_statistics();
@@ -205,7 +219,11 @@ template <bool kWeighs>
 FULMEN_INLINE void work(const Parameters& p, Memory& shared, int warp) {
   if (threadIdx.x == kLoaderThreads) shared.handed.gates.initialize(4, 4);
   shared.start();
-  if constexpr (!kWeighs) do_chores(p, warp);
+  if constexpr (kWeighs) {
+    fetch_likely_rows(p, warp);
+  } else {
+    do_chores(p, warp);
+  }
   Worker<kWeighs> worker(p, shared, warp);
   shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });
 }

@@ -36,6 +36,12 @@ FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<5> c, Ba
       : "memory");
 }
 
+// Brings what lies within the tensor into L2.
+FULMEN_INLINE void prefetch_box(const TensorMap& map, Coordinates<4> c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               FULMEN_AT4(c));
+}
+
 FULMEN_INLINE void store_box(const TensorMap& map, Coordinates<4> c, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(

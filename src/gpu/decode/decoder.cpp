@@ -57,6 +57,19 @@ Sharing share(const Problem& p, const Config& config, int32_t blocks, int32_t mo
   return s;
 }
 
+Guess guess_starts(const Problem& p, const Sharing& s) {
+  const bool starts_at_zero = p.has_cache() && !is_present(p.cache_starts) &&
+                              !is_present(p.page_offsets) && !is_present(p.key_ranges) &&
+                              p.left.anchor == FULMEN_UNBOUNDED;
+  const bool has_one_pass =
+      p.queries <= (p.is_packed() ? int64_t{p.sequences} : 1) * s.pass_queries.value;
+  const int64_t units = int64_t{p.sequences} * s.rounds.value;
+  if (!starts_at_zero || !has_one_pass || units > kMaxExtent) return {};
+  if (units % s.teams == 0) return {static_cast<int32_t>(units / s.teams), Divisor::of(1)};
+  if (s.teams % units != 0 || s.fixed_pieces != 0) return {};
+  return {1, Divisor::of(static_cast<int32_t>(s.teams / units))};
+}
+
 }  // namespace
 
 int32_t most_queries(const Problem& problem, const gpu::DeviceProperties& /*device*/) {
@@ -71,6 +84,7 @@ Decoder::Decoder(const Problem& problem, const gpu::DeviceProperties& device, in
   if (!gpu::has_scores(problem)) return;
   const int32_t blocks = lesser(device.multiprocessors - problem.free_multiprocessors, kMostBlocks);
   sharing_ = share(problem, config_, blocks, most_queries);
+  guess_ = guess_starts(problem, sharing_);
 }
 
 size_t Decoder::workspace_bytes() const {
@@ -121,6 +135,7 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
   const bool has_maps = suits_tma(rows);
   const Parameters parameters{
       .sharing = sharing_,
+      .guess = guess_,
       .geometry = {.queries = p.query_packing(a),
                    .keys = p.key_packing(a),
                    .band = p.band,

@@ -49,6 +49,7 @@ class Decoder {
   Config config_;
   gpu::Program program_;
   Sharing sharing_{};
+  Guess guess_{};
   mutable gpu::Kernel kernel_;
 };
 

@@ -54,6 +54,7 @@ void wait_for_earlier_kernels();
 void load_box(uint32_t to, const void* map, const int32_t* at, int rank, uint32_t barrier);
 void store_box(const void* map, const int32_t* at, int rank, uint32_t from);
 void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier);
+void prefetch_box(const void* map, const int32_t* at, int rank);
 void prefetch_bytes(const void* from, uint32_t bytes);
 void add_floats(void* to, uint32_t from, uint32_t bytes);
 void store_bytes(void* to, uint32_t from, uint32_t bytes);

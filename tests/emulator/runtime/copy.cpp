@@ -127,6 +127,10 @@ void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier)
   start_load(pieces_of_run("a TMA load", from, to, bytes), barrier);
 }
 
+void prefetch_box(const void* map, const int32_t* at, int rank) {
+  pieces_of_box("a prefetch", map, at, rank, SharedMemory::kFirstAddress);
+}
+
 void prefetch_bytes(const void* from, uint32_t bytes) { check_run("a prefetch", from, bytes); }
 
 void store_box(const void* map, const int32_t* at, int rank, uint32_t from) {

@@ -13,6 +13,10 @@ struct Coordinates {
 
 inline void prefetch_map(const TensorMap& /*map*/) {}
 
+inline void prefetch_box(const TensorMap& map, Coordinates<4> c) {
+  emulator::prefetch_box(&map, c.at, 4);
+}
+
 template <int kRank>
 void load_box(void* to, const TensorMap& map, Coordinates<kRank> c, Barrier& barrier) {
   emulator::load_box(shared_address(to), &map, c.at, kRank, shared_address(&barrier));
