@@ -7,7 +7,7 @@
 
 namespace fulmen::decode {
 
-constexpr int kLikelyTiles = kConfig.wgmma ? 1 : 2;
+constexpr int kLikelyTiles = kConfig.wgmma ? 1 : 2;  // About as many bytes as the wait is worth.
 
 // Four warps call it.
 FULMEN_INLINE void fetch_likely_rows(const Parameters& p, int warp) {
@@ -25,14 +25,6 @@ FULMEN_INLINE void fetch_likely_rows(const Parameters& p, int warp) {
   const int32_t part = sharing.parts.remainder(lane);
   const Cache& cache = p.cache;
   const int32_t keys = clamp(cache.lengths.at(sequence), 0, cache.capacity);
-
-  if (kConfig.wgmma && !p.geometry.queries.offsets && guess.cuts.remainder(team) == 0) {
-    const int32_t row = part * kRows + warp * kBandRows + ptx::lane();
-    if (ptx::lane() < kBandRows && row < p.group.value) {
-      const Rows& q = p.q.front;
-      ptx::prefetch_bytes(q.at(sequence, 0, head * p.group.value + row), q.dim * 2);
-    }
-  }
 
   const int32_t length = tiles_of({0, keys}) + 2 * sharing.margin;
   const int32_t share = guess.cuts.quotient(length + guess.cuts.value - 1);

@@ -256,7 +256,7 @@ class Loader {
         const auto load = [&](int slab, const TensorMap& map, int first_slab) {
           ptx::load_box(stage.slabs[slab][warp_ * kWarpKeys + key], map,
                         ptx::Coordinates<4>{{(slab - first_slab) * 64, token, own.head, page}},
-                        full);
+                        full, p_.sharing.parts.value == 1);
         };
         if (!ptx::elect()) continue;
         UNROLLED

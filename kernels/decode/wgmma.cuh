@@ -111,9 +111,10 @@ class Worker {
         weights[step] = narrow<kElement>(scores);
         const uint32_t* x = weights[step].x;
         tile.weights[step][thread()] = {x[0], x[1], x[2], x[3]};
-        if (step == kSteps - 1) messages_.publish();
-        start_step(weights[step], stage, step);
+        if (step == 0) start_steps<0, 1>(weights, stage);
       }
+      messages_.publish();
+      start_steps<1, kSteps>(weights, stage);
       finish_steps();
     }
     Message& message = messages_.claim();
@@ -141,8 +142,7 @@ class Worker {
       ptx::sync_warp();
       messages_.release();
       hopper::pin(o_);
-      UNROLLED
-      for (int step = 0; step < kSteps; ++step) start_step(weights[step], stage, step);
+      start_steps<0, kSteps>(weights, stage);
       finish_steps();
     }
     const Message& message = messages_.acquire();
@@ -152,13 +152,20 @@ class Worker {
     messages_.release();
   }
 
-  // O += P V, for 16 keys.
-  FULMEN_INLINE void start_step(Operand<16>& weights, const Stage& stage, int step) {
-    constexpr uint32_t kSlabUnits = kKeyTile * hopper::kRowUnits;
-    const uint32_t units = hopper::units_of(stage.slabs[kFirstColumn / 64][16 * step]);
-    hopper::pin(weights);
+  // O += P V, for the steps of 16 keys from kBegin up to kEnd.
+  template <int kBegin, int kEnd>
+  FULMEN_INLINE void start_steps(Operand<16> (&weights)[kSteps], const Stage& stage) {
+    using hopper::kRowUnits;
+    const uint32_t units =
+        hopper::units_of(stage.slabs[kFirstColumn / 64]) + (kKeyTile * kRowUnits << 16);
+    UNROLLED
+    for (int step = kBegin; step < kEnd; ++step) hopper::pin(weights[step]);
     ptx::fence_mma();
-    ptx::mma_registers<kElement>(o_.x, weights.x, ptx::descriptor(units + (kSlabUnits << 16)));
+    UNROLLED
+    for (int step = kBegin; step < kEnd; ++step) {
+      ptx::mma_registers<kElement>(o_.x, weights[step].x,
+                                   ptx::descriptor(units + step * 16 * kRowUnits));
+    }
   }
   FULMEN_INLINE void finish_steps() {
     ptx::commit_mma();

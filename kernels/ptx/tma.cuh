@@ -28,6 +28,20 @@ FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<4> c, Ba
       : "memory");
 }
 
+// If `is_read_once`, L2 gives up those lines before any others.
+FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<4> c, Barrier& barrier,
+                            bool is_read_once) {
+  uint64_t first;
+  uint64_t normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(shared_address(&barrier)), FULMEN_AT4(c), "l"(is_read_once ? first : normal)
+      : "memory");
+}
+
 FULMEN_INLINE void load_box(void* to, const TensorMap& map, Coordinates<5> c, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -22,6 +22,11 @@ void load_box(void* to, const TensorMap& map, Coordinates<kRank> c, Barrier& bar
   emulator::load_box(shared_address(to), &map, c.at, kRank, shared_address(&barrier));
 }
 
+inline void load_box(void* to, const TensorMap& map, Coordinates<4> c, Barrier& barrier,
+                     bool /*is_read_once*/) {
+  load_box(to, map, c, barrier);
+}
+
 template <int kRank>
 void store_box(const TensorMap& map, Coordinates<kRank> c, const void* from) {
   emulator::store_box(&map, c.at, kRank, shared_address(from));
