@@ -46,6 +46,7 @@ target_compile_options(attend PRIVATE -O0)
 add_dependencies(attend emulator_driver emulator_nvrtc)
 
 add_executable(gpu_test
+  ../cpp/gpu/decode_test.cpp
   ../cpp/gpu/optional_results_test.cpp
   ../cpp/gpu/serving_test.cpp
   ../cpp/gpu/tile_map_test.cpp
@@ -58,11 +59,12 @@ target_link_libraries(gpu_test PRIVATE conformance_support fulmen_objects GTest:
 target_compile_options(gpu_test PRIVATE -O0)
 add_dependencies(gpu_test emulator_driver emulator_nvrtc)
 
-foreach(suite Wrappers Checks Planted Portable TileMaps OptionalResults Serving)
+foreach(suite Wrappers Checks Planted Portable TileMaps OptionalResults Serving Decode)
   add_test(NAME Emulator.${suite}
     COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
   set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)
 endforeach()
+set_tests_properties(Emulator.Decode PROPERTIES ENVIRONMENT FULMEN_EMULATOR_DEVICES=90:232448:20)
 
 # The emulator runs one launch at a time, so each sample takes one thread and CTest runs several.
 function(fulmen_add_emulated_sample name)
@@ -84,6 +86,7 @@ fulmen_add_emulated_sample(Portable163KB backend=portable device=1 variants=0,1,
 fulmen_add_emulated_sample(Portable99KB backend=portable device=2 variants=2,3,6,7,9 problems=70)
 # Caches: the decode kernels in 16 and 8 bits and for latent attention, and beside Hopper's prefill.
 fulmen_add_emulated_sample(Decode backend=decode variants=0,1,2 problems=45)
+fulmen_add_emulated_sample(Decode99KB backend=decode device=2 variants=7 problems=10)
 fulmen_add_emulated_sample(Mixed backend=mixed variants=0 problems=15)
 fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 problems=12)
 

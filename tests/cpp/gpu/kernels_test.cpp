@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "gpu/compiler.hpp"
+#include "gpu/decode/programs.hpp"
 #include "gpu/features.hpp"
 #include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
@@ -184,6 +185,24 @@ TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
     for (size_t i = 0; i < choices.size(); ++i) {
       if (all || i == (1 + 5 * turn) % choices.size()) programs.push_back(choices[i].program);
     }
+  }
+  expect_clean_compiles(programs);
+}
+
+// Unless FULMEN_COMPILE_ALL is set, these are one wgmma kernel, and one other for each device.
+TEST(Kernels, DecodeProgramsFitAndCompileWithoutSpills) {
+  std::vector<gpu::Program> programs;
+  size_t turn = 0;
+  for (const gpu::DeviceProperties& device : portable_devices()) {
+    const std::vector<decode::Config> configs = decode::all_configs(device);
+    for (size_t n = 0; n < configs.size(); ++n) {
+      const decode::Config& config = configs[n];
+      EXPECT_LE(config.shared_bytes(), device.shared_bytes);
+      const bool is_sampled =
+          n == 11 * turn % configs.size() || (config.wgmma && config.element == Element::kBfloat16);
+      if (compiles_all() || is_sampled) programs.push_back(decode::program_of(config, device));
+    }
+    ++turn;
   }
   expect_clean_compiles(programs);
 }

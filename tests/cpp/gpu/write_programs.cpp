@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "gpu/decode/programs.hpp"
 #include "gpu/helper_programs.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "gpu/hopper/wide.hpp"
@@ -21,6 +22,10 @@ int main() {
   for (const auto& sized : fulmen::portable::all_programs({0, "", 8, 0, 1, 163 * 1024}, serving)) {
     if (sized.program.name.find("-bf16-d64-") != std::string::npos)
       programs.push_back(sized.program);
+  }
+  const fulmen::gpu::DeviceProperties hopper{0, "", 9, 0, 1, 227 * 1024};
+  for (const auto& config : fulmen::decode::all_configs(hopper)) {
+    programs.push_back(fulmen::decode::program_of(config, hopper));
   }
   for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
   for (const auto program : {fulmen::gpu::append_program, fulmen::gpu::copy_program,

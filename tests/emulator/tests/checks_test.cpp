@@ -128,6 +128,11 @@ TEST_F(Checks, StrayAccessesAreReported) {
 TEST_F(Checks, RacesWithTheAsyncProxyAreReported) {
   EXPECT_THAT(report_of({"words[t] = 0; if (elect()) add_floats(data, words, 128);"}),
               HasSubstr("with no publish_to_async_proxy() since"));
+  EXPECT_THAT(report_of({R"(
+    if (t == 0) start_copy(address, data, true), arrive_after_copies(barriers[0]);
+    wait(barriers[0], 0);
+    if (elect()) add_floats(data, words, 16);)"}),
+              HasSubstr("a cp.async has landed with no publish_to_async_proxy() since"));
   EXPECT_THAT(report_of({"if (elect()) add_floats(data, words, 128), words[5] = 0;"}),
               HasSubstr("race: a store overwrites offset 16"));
   EXPECT_THAT(report_of({concat(kStartProduct, "words[t] = 0;"), 128}),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/eight_bit.h"
 #include "hopper/limits.h"
 #include "problem/error.hpp"
 #include "tests/probe.hpp"
@@ -81,6 +82,22 @@ TEST(Wrappers, EightBitPackingRoundsToEvenAndSaturates) {
                         .run(tabulate(10, [&](int i) { return bits_of(x[i % 8]); }));
 
   EXPECT_THAT(slice(got, 8, 2), ElementsAre(0xb07e3a38, 0x587f0001));
+}
+
+TEST(Wrappers, BytesAreSelectedAndEveryE4m3CodeIsWidened) {
+  const Words got = Probe{R"(
+    const float2 pair = unpack<Element::kFloat16>(widen_e4m3(0xabcd0000 | (255 - t) << 8 | t));
+    floats[t] = pair.x, floats[256 + t] = pair.y;
+    data[512] = select_bytes(0xddccbbaa, 0x0341);)",
+                          256}
+                        .run(Words(513));
+
+  for (uint32_t i = 0; i < 512; ++i) {
+    const uint32_t expected = bf16_bits_of(EightBit::kE4m3, i < 256 ? i : 511 - i) << 16;
+    EXPECT_THAT(std::bit_cast<float>(got[i]),
+                testing::NanSensitiveFloatEq(std::bit_cast<float>(expected)));
+  }
+  EXPECT_EQ(got[512], 0xaadd00bb);
 }
 
 TEST(Wrappers, PackingRoundsToEvenAndPutsTheFirstValueLow) {
@@ -178,6 +195,29 @@ TEST(Wrappers, CopiesLandGroupByGroupOrWriteZeros) {
 
   EXPECT_EQ(slice(got, 128, 32), tabulate(32, [](int t) { return 4 * (31 - t) + 1; }));
   EXPECT_EQ(slice(got, 160, 32), tabulate(32, [](int t) { return t % 2 == 0 ? 4 * t + 3 : 0; }));
+}
+
+TEST(Wrappers, CopiesArriveAtABarrierOnceTheyHaveLanded) {
+  const Words got = Probe{R"(
+    if (t == 5) start_copy(address, data + 32, true), arrive_after_copies(barriers[0]);
+    wait(barriers[0], 0);
+    data[t] = words[t % 4];)"}
+                        .run(tabulate(36, [](int i) { return i; }));
+
+  EXPECT_EQ(slice(got, 0, 32), tabulate(32, [](int t) { return 32 + t % 4; }));
+}
+
+TEST(Wrappers, TheLastBlockToArriveSeesTheWritesOfAll) {
+  const Words got = Probe{.body = R"(
+    data[2 + 32 * blockIdx.x + t] = t;
+    __syncthreads();
+    if (t == 0 && arrive_last(data, 9)) {
+      for (int i = 0; i < 9 * 32; ++i) data[1] += data[2 + i];
+    })",
+                          .blocks = 9}
+                        .run(Words(2 + 9 * 32));
+
+  EXPECT_THAT(slice(got, 0, 2), ElementsAre(0, 9 * 31 * 16));
 }
 
 TEST(Wrappers, BulkCopiesLoadAndAdd) {
