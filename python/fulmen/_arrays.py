@@ -17,6 +17,23 @@ def checked(framework: Framework, name: str, value: Any, q: Array, types: tuple[
     return value
 
 
+def buffer(
+    framework: Framework,
+    name: str,
+    given: Array,
+    q: Array,
+    types: tuple[str, ...],
+    shape: tuple[int, ...],
+    batched: bool,
+) -> Array:
+    """Return a caller's array for a result, with the batch axis that `shape` has."""
+    checked(framework, name, given, q, types)
+    expected = shape if batched else shape[1:]
+    if tuple(given.shape) != expected:
+        raise ValueError(f"attention: {name} is {list(given.shape)}, but must be {list(expected)}.")
+    return given if batched else given[None]
+
+
 def as_float32(framework: Framework, name: str, value: Any, q: Array) -> Array:
     """For small arrays, which are worth a copy."""
     array = checked(framework, name, value, q, (*FLOATS, "float64"))

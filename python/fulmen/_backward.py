@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulmen import _operands, _results, _terms
-from fulmen._arrays import checked
+from fulmen._arrays import buffer, checked
 from fulmen._attention import AlibiLike, BiasLike, MaskLike
 from fulmen._dropout import Dropout
 from fulmen._request import translate
@@ -34,6 +34,9 @@ def attention_backward(
     deterministic: bool = False,
     out_dtype: Any = None,
     extras: str | Sequence[str] = (),
+    dq: Array | None = None,
+    dk: Array | None = None,
+    dv: Array | None = None,
 ) -> tuple[Any, ...]:
     """Compute the gradients of `attention`, without autograd.
 
@@ -48,6 +51,8 @@ def attention_backward(
         dropout: A `Dropout` with the forward pass's seed or pattern.
         out_dtype: The type of the gradients. That of the sinks is always float32.
         extras: "bias" or "sinks", or both, for their gradients.
+        dq, dk, dv: Buffers to overwrite, of the gradients' type and with any strides. Of a pair of
+            column parts, the buffer is the first's.
 
     Returns:
         dq, dk, dv, and then the extras in their order. Where an argument is a tuple, so is its
@@ -69,6 +74,13 @@ def attention_backward(
     for name, array in rows.items():
         if array is not None:
             fields[name] = checked(framework, name, array, fields["q"], ("float32",))
+    dtype = _results.result_dtype(framework, fields, out_dtype)
+    buffers = {"dq": dq, "dk": dk, "dv": dv}
+    for name, array in buffers.items():
+        if array is not None:
+            types = (framework.type_name(fields["q"].dtype if dtype is None else dtype),)
+            shape = tuple(fields[name[1]].shape)
+            fields[name] = buffer(framework, name, array, fields["q"], types, shape, batched)
     if not batched:
         for name in "dout", "out", *rows:
             if name in fields:
@@ -76,7 +88,6 @@ def attention_backward(
 
     biases = _terms.biases_by_field(bias) if "bias" in names else {}
     terms = [*biases, "sinks"] if "sinks" in names else [*biases]
-    dtype = _results.result_dtype(framework, fields, out_dtype)
     gradients = framework.attention_backward(fields, dtype, terms)
 
     of_biases = [gradients[f"d{n}"].reshape(_terms.values_of(x).shape) for n, x in biases.items()]

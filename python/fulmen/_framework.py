@@ -69,7 +69,8 @@ class Framework(Protocol):
     def attention_backward(self, fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:
         """Return the gradients of the parts and of `terms`, by their fields' names.
 
-        If `dtype` is None, each has the type of the tensor whose gradient it is.
+        If `dtype` is None, each has the type of the tensor whose gradient it is. Those that
+        `fields` has are written in place.
         """
 
     def build_tile_map(self, masks: Fields, q: Array, k: Array, v: Array) -> Array: ...

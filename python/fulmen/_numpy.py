@@ -78,6 +78,12 @@ def _exportable(fields: Fields) -> Fields:
     }
 
 
+def _check_writable(fields: Fields, names: Sequence[str]) -> None:
+    for name in names:
+        if name in fields and not fields[name].flags.writeable:
+            raise ValueError(f"attention: {name} is to be written, but is read-only.")
+
+
 def _new_results(fields: Fields, wanted: Wanted) -> Fields:
     q = fields["q"]
     batch, queries, heads, _ = q.shape
@@ -107,9 +113,7 @@ def attend_directly(
 
 
 def attention(fields: Fields, wanted: Wanted) -> Results:
-    for name in ("out", "lse", *(("k", "k_tail", "v") if "new_k" in fields else ())):
-        if name in fields and not fields[name].flags.writeable:
-            raise ValueError(f"attention: {name} is to be written, but is read-only.")
+    _check_writable(fields, ("out", "lse", *(("k", "k_tail", "v") if "new_k" in fields else ())))
     call = _new_results(fields, wanted) | fields
     _core.run(_exportable(call), False, _DEFAULT_THREADS, _words)
     return call["out"], call["lse"], call["row_max"], call["row_sum"], call["weights"]
@@ -128,11 +132,13 @@ def attend_into(fields: Fields, with_lse: bool, out_dtype: Any) -> tuple[Array, 
 
 
 def attention_backward(fields: Fields, dtype: Any, terms: Sequence[str]) -> Fields:
+    _check_writable(fields, ("dq", "dk", "dv"))
     gradients = {
         f"d{name}": np.empty(x.shape, x.dtype if dtype is None or name == "sinks" else dtype)
         for name in (*PARTS, *terms)
-        if (x := fields.get(name)) is not None
+        if (x := fields.get(name)) is not None and f"d{name}" not in fields
     }
+    gradients |= {name: fields[name] for name in ("dq", "dk", "dv") if name in fields}
     _core.run(_exportable(fields | gradients), True, _DEFAULT_THREADS, _words)
     return gradients
 

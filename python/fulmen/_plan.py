@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from fulmen import _operands, _results, _serving
-from fulmen._arrays import as_float32, checked
+from fulmen._arrays import as_float32, buffer
 from fulmen._attention import AlibiLike, BiasLike, MaskLike
 from fulmen._cache import Cache, Rotary
 from fulmen._framework import Framework, framework_of, is_tensor
@@ -145,10 +145,10 @@ class Plan:
         shapes = (batch, queries, heads, fields["v"].shape[3]), (batch, heads, queries)
         if out is not None:
             types = FLOATS if asked is None else (framework.type_name(asked),)
-            fields["out"] = _buffer(framework, "out", out, q, types, shapes[0], batched)
+            fields["out"] = buffer(framework, "out", out, q, types, shapes[0], batched)
             asked = out.dtype
         if lse is not None:
-            fields["lse"] = _buffer(framework, "lse", lse, q, ("float32",), shapes[1], batched)
+            fields["lse"] = buffer(framework, "lse", lse, q, ("float32",), shapes[1], batched)
         _serving.refuse_gradients(framework, fields, "through a plan")
         dtype = _results.result_dtype(framework, fields, asked)
         made = framework.attention_with_buffers(fields, Wanted(with_lse, False, dtype))
@@ -157,22 +157,6 @@ class Plan:
         if lse is None and with_lse:
             lse = made[1] if batched else made[1].squeeze(0)
         return out, lse
-
-
-def _buffer(
-    framework: Framework,
-    name: str,
-    given: Array,
-    q: Array,
-    types: tuple[str, ...],
-    shape: tuple[int, ...],
-    batched: bool,
-) -> Array:
-    checked(framework, name, given, q, types)
-    expected = shape if batched else shape[1:]
-    if tuple(given.shape) != expected:
-        raise ValueError(f"attention: {name} is {list(given.shape)}, but must be {list(expected)}.")
-    return given if batched else given[None]
 
 
 def plan(**options: "Unpack[_Options]") -> Plan:

@@ -169,3 +169,24 @@ def test_the_error_does_not_grow_with_the_number_of_parts(device, low):
 
     assert (errors[8] < 1.1 * errors[2]).all()
     assert (errors[32] < 1.1 * errors[2]).all()
+
+
+@pytest.mark.parametrize("kind", ["tensor", "operator", "numpy"])
+def test_gradients_go_into_the_callers_buffers(kind):
+    q, k, v, dout = random_inputs("cpu", torch.float32, queries=9, heads=2)
+    out, lse = fulmen.attention(q, k, v, return_lse=True)
+    room = torch.full((1, 9, 4, 2, 64), math.nan)
+    *arrays, lse, given = [
+        x.numpy() if kind == "numpy" else x for x in (dout, q, k, v, out, lse, room)
+    ]
+    buffers = {"dq": given[:, :, 0], "dv": given[:, :, 2]}
+    if kind == "operator":
+        arrays[0] = dout.clone().requires_grad_()
+
+    with pytest.raises(ValueError, match=r"dq is \[1, 8, 2, 64\], but must be \[1, 9, 2, 64\]"):
+        fulmen.attention_backward(*arrays, lse=lse, dq=given[:, 1:, 0])
+    _, dk, _ = fulmen.attention_backward(*arrays, lse=lse, **buffers)
+
+    results = {"dq": room[:, :, 0], "dk": torch.as_tensor(dk), "dv": room[:, :, 2]}
+    assert_accurate({name: x.detach() for name, x in results.items()}, q, k, v, dout)
+    assert room[:, :, 1::2].isnan().all()

@@ -97,7 +97,11 @@ def attention_backward(fields: Fields, dtype: torch.dtype | None, terms: Sequenc
         _refuse_tangents(tensors)
     if needs_dispatcher(tensors) or launch.needs_gradient(*tensors):
         _check_devices(fields)
-        return ops.call_backward(fields, dtype, terms)
+        gradients = ops.call_backward(fields, dtype, terms)
+        for name in "dq", "dk", "dv":
+            if name in fields:
+                gradients[name] = fields[name].detach().copy_(gradients[name].detach())
+        return gradients
     return launch.backward(fields, dtype, terms)
 
 

@@ -43,8 +43,10 @@ def new_gradients(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str
         x = fields.get(name)
         if x is None:
             continue
-        # Keeping its input's order of axes spares autograd a copy.
-        if x.stride(3) == 1:
+        if "d" + name in fields:
+            gradients["d" + name] = fields["d" + name]
+        elif x.stride(3) == 1:
+            # Keeping its input's order of axes spares autograd a copy.
             gradients["d" + name] = torch.empty_like(x, dtype=of_parts)
         else:
             gradients["d" + name] = x.new_empty(x.shape, dtype=of_parts)
