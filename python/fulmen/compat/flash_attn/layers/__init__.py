@@ -1,0 +1,1 @@
+"""Of the original's layers, the rotary embedding."""

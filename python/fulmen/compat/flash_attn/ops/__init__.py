@@ -1,0 +1,1 @@
+"""Of the original's operators, the rotary embedding."""

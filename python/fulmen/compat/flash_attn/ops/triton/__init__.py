@@ -1,0 +1,1 @@
+"""Named as in the original. Nothing here needs Triton."""
