@@ -1,0 +1,1 @@
+from fulmen.compat.flash_attn.layers.rotary import *

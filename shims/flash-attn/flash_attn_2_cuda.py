@@ -1,0 +1,1 @@
+from fulmen.compat.flash_attn._extension import *
