@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fulmen.integrations import transformers
+    from fulmen.integrations import pytorch, transformers
 
-__all__ = ["transformers"]
+__all__ = ["pytorch", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
