@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,6 +238,33 @@ def test_a_wrong_result_from_fulmen_fails_the_run(monkeypatch, capsys):
 
     assert cli.main(["bench", "--device=cpu", "--peers=none"]) == 1
     assert "WRONG RESULT: out is off" in capsys.readouterr().out
+
+
+def test_front_ends_are_timed_against_the_native_call(device):
+    workload = small(dtype="fp32" if device == "cpu" else "bf16", causal=True)
+
+    forward, backward = Runner([], device, ["forward", "backward"], 1).fronts(workload)
+
+    for row in forward, backward:
+        assert {name: cell.reason for name, cell in row.cells.items() if cell.reason} == {}
+        native, front = row.cells["fulmen"], row.cells["compat.fa3"]
+        assert front.value == pytest.approx(100 * front.round_seconds[0] / native.round_seconds[0])
+
+
+def test_a_shim_is_not_taken_for_the_peer(monkeypatch, tmp_path):
+    def installed():
+        return [
+            x.name for x in peers("cuda") if x.name in ("flash_attn", "fa3") and x.is_installed()
+        ]
+
+    for module in "flash_attn", "flash_attn_interface":
+        monkeypatch.delitem(sys.modules, module, raising=False)
+        (tmp_path / f"{module}.py").write_text("import torch")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert installed() == ["flash_attn", "fa3"]
+    for shim in "flash-attn", "flash-attn-3":
+        monkeypatch.syspath_prepend(Path(__file__).parents[2] / "shims" / shim)
+    assert installed() == []
 
 
 def test_memory_counts_temporaries_and_not_results(device):

@@ -55,9 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--parts",
-        type=_list_of("speed", "host", "memory"),
+        type=_list_of("speed", "host", "memory", "fronts"),
         default=["speed"],
-        help="speed (the default), host (time of one eager call), memory (at 16k and 160k tokens)",
+        help="speed (the default), host (time of one eager call), memory (at 16k and 160k tokens), "
+        "fronts (other libraries' interfaces against fulmen.attention)",
     )
     passes = ["forward", "backward"]
     add("--passes", type=_list_of(*passes), default=passes, help="forward, backward")
@@ -140,7 +141,7 @@ def _choose_contenders(names: Sequence[str] | None, device: str) -> list["Conten
         if name not in known:
             raise UsageError(f"--peers: {name!r} is not one of none, {', '.join(known)} ({device})")
         if not known[name].is_installed():
-            raise UsageError(f"--peers: {name} is not installed")
+            raise UsageError(f"--peers: {name} is not installed (Fulmen's shims do not count)")
     return [Fulmen(), *(known[name] for name in names)]
 
 
@@ -152,6 +153,7 @@ def _jobs(
         "speed": [(runner.speed, workload) for workload in chosen],
         "host": [(runner.host_time, w) for t in dtypes for w in workloads.for_host_time(t)],
         "memory": [(runner.memory, w) for t in dtypes for w in workloads.for_memory(device, t)],
+        "fronts": [(runner.fronts, w) for t in dtypes for w in workloads.for_fronts(device, t)],
     }
     return [job for part in options.parts for job in parts[part]]
 
@@ -196,4 +198,4 @@ def _run_jobs(jobs: Sequence[Job], options: argparse.Namespace, machine: dict[st
             report.write_plot(options.plot, machine, rows)
         for line in table.footer():
             print(line)
-    return int(any(row.cells["fulmen"].wrong for row in rows))
+    return int(any(row.is_wrong for row in rows))

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -277,7 +278,11 @@ class FlashAttention(Contender):
         self._module = module
 
     def is_installed(self) -> bool:
-        return importlib.util.find_spec(self._module) is not None
+        """Fulmen's own shims carry the same names, and do not count."""
+        spec = importlib.util.find_spec(self._module)
+        if spec is None or spec.origin is None:
+            return False
+        return b"fulmen.compat" not in Path(spec.origin).read_bytes()
 
     def forward(self, case: Case, mask: Any) -> Forward:
         refuse(case, "padded", "prefix", "bias")

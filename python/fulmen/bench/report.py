@@ -62,16 +62,16 @@ def write_plot(path: Path, machine: Mapping[str, str], rows: Sequence[Row]) -> N
     panels: dict[str, list[Row]] = {}
     for row in rows:
         panels.setdefault(f"{row.table}: {row.measure}", []).append(row)
-    names = list(rows[0].cells)
+    names = list(dict.fromkeys(name for row in rows for name in row.cells))
     colours = dict(zip(names, (f"C{index}" for index in itertools.count()), strict=False))
-    width = 0.8 / len(names)
 
     longest = max(map(len, panels.values()))
     figure = Figure((max(7, 0.6 * longest + 2), 3.4 * len(panels)), layout="constrained")
     figure.suptitle(machine["device"])
     for index, (title, panel) in enumerate(panels.items()):
         axes = figure.add_subplot(len(panels), 1, index + 1, title=title, ylabel=panel[0].unit)
-        for slot, name in enumerate(names):
+        width = 0.8 / len(panel[0].cells)
+        for slot, name in enumerate(panel[0].cells):
             places = [x - 0.4 + (slot + 0.5) * width for x in range(len(panel))]
             heights = [row.cells[name].value or 0 for row in panel]
             axes.bar(places, heights, width, color=colours[name])

@@ -25,12 +25,18 @@ class Row:
     cells: dict[str, Cell]
 
     @property
+    def is_wrong(self) -> bool:
+        """Whether Fulmen gave a wrong result. In a row of percentages, every cell is Fulmen's."""
+        own = self.cells.values() if self.unit == "%" else [self.cells["fulmen"]]
+        return any(cell.wrong for cell in own)
+
+    @property
     def lead(self) -> float | None:
         """How many times better Fulmen is than the best of the others."""
         values = {name: cell.value for name, cell in self.cells.items() if cell.value}
         own = values.pop("fulmen", None)
         values.pop("portable", None)  # Fulmen's too.
-        if own is None or not values:
+        if own is None or not values or self.unit == "%":
             return None
         if self.unit.endswith("/s"):
             return own / max(values.values())

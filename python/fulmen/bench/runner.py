@@ -11,6 +11,7 @@ import torch
 from fulmen.bench.case import Case
 from fulmen.bench.check import Reference, WrongResultError
 from fulmen.bench.contenders import Contender, Forward
+from fulmen.bench.fronts import front_ends
 from fulmen.bench.meters import CpuMeter, CudaMeter
 from fulmen.bench.results import Cell, Row
 from fulmen.bench.workloads import Workload
@@ -20,6 +21,7 @@ Call = Callable[[], object]
 BACKWARD_FLOPS = 2.5  # As a multiple of the forward pass's.
 
 _DECODE = "Decode (Fulmen and fa3 from shuffled pages, the others from a contiguous cache)"
+_FRONTS = "Time through each front end, against the native call"
 
 
 class DeviceLostError(Exception):
@@ -67,6 +69,18 @@ class Runner:
                 best = min(cell.round_seconds)
                 cell.value = flops / best / flops_per_unit if flops_per_unit else best * 1e6
         return [*rows, _bandwidth(rows[0], case)] if workload.group == "decode" else rows
+
+    def fronts(self, workload: Workload) -> list[Row]:
+        """The time of each front end, with that of fulmen.attention as 100."""
+        runner = Runner(front_ends(), self._device.type, self._passes, self._rounds)
+        rows = runner.speed(workload)
+        for row in rows:
+            native = row.cells["fulmen"].value
+            for cell in row.cells.values():
+                if cell.value is not None and native is None:
+                    cell.reason = "there is no time of the native call to compare with"
+                cell.value = 100 * native / cell.value if native and cell.value else None
+        return [replace(row, table=_FRONTS, unit="%") for row in rows]
 
     def host_time(self, workload: Workload) -> list[Row]:
         measures = ("inference", "training") if workload.is_training else ("inference",)

@@ -101,3 +101,8 @@ def for_memory(device: str, dtype: str) -> list[Workload]:
         Workload(name, "memory", 1, seq, heads, dim, dtype, causal=True, window=window)
         for name, seq in (("16k-tokens", 16384), ("160k-tokens", 163840))
     ]
+
+
+def for_fronts(device: str, dtype: str) -> list[Workload]:
+    name = "llama-2k" if device == "cpu" else "llama-8k"
+    return [replace(row, dtype=dtype) for row in load() if row.name == name]
