@@ -40,12 +40,8 @@ struct RowTotal {
 // blocks leave it where it is, and then need no shuffle and no rescaling of the output. A row's
 // bits depend on that row alone, whichever branches its neighbours send the warp down.
 //
-// `scale` is positive, and the same in every call unless kEightBit. That is for weights that will
-// become e4m3: they come out kEightBitBoost times as large, and stay within its range.
-constexpr float kEightBitBoost = 256.0F;
-
-template <bool kEightBit>
-class BasicSoftmax {
+// `scale` is positive, and the same in every call.
+class Softmax {
  public:
   // Replaces the products in s by their weights. kFirst starts new rows.
   template <bool kFirst, int kColumns>
@@ -70,9 +66,8 @@ class BasicSoftmax {
     auto& [factor, offset] = exponent;
     UNROLLED
     for (int row = 0; row < 2; ++row) {
-      raise_peak(s, row, scale);
-      unsettled |=
-          fmaf(peak_[row], kEightBit ? 1.0F : scale, -reference_[row]) > kSlack || is_large(row);
+      raise_peak(s, row);
+      unsettled |= fmaf(peak_[row], scale, -reference_[row]) > kSlack || is_large(row);
       factor[row] = scale * kLog2E;
       offset[row] = offset_of(reference_[row]);
     }
@@ -110,7 +105,7 @@ class BasicSoftmax {
     if (moved_) o.scale_rows(shrink_);
   }
 
-  // The same, where a part that is yet to be added has these factors.
+  // The same, and it applies the change to `factors` too.
   template <int kColumns>
   FULMEN_INLINE void rescale(Accumulator<kColumns>& o, float (&factors)[2]) const {
     if (!moved_) return;
@@ -119,8 +114,7 @@ class BasicSoftmax {
   }
 
   FULMEN_INLINE RowTotal total(int row, float scale) const {
-    return {max_score(row, scale), reference_[row],
-            row_sum(sum_[row]) * (kEightBit ? 1 / kEightBitBoost : 1.0F)};
+    return {max_score(row, scale), reference_[row], row_sum(sum_[row])};
   }
 
   // The reference starts at the lowest finite value, not at -inf, so that a row that has seen only
@@ -135,26 +129,21 @@ class BasicSoftmax {
   }
 
  private:
-  static constexpr float kSlack = kEightBit ? 0.55F : 5.5F;  // Weights stay below 448, or 2^8.
-  static constexpr float kLogBoost = kEightBit ? 8.0F : 0.0F;
+  static constexpr float kSlack = 5.5F;  // Weights stay below 2^8.
 
-  FULMEN_INLINE static float offset_of(float reference) {
-    return kEightBit ? fmaf(-reference, kLog2E, kLogBoost) : -reference * kLog2E;
-  }
+  FULMEN_INLINE static float offset_of(float reference) { return -reference * kLog2E; }
 
   FULMEN_INLINE float max_score(int row, float scale) const {
-    return kEightBit ? row_max(peak_[row]) : ptx::rounded_product(row_max(peak_[row]), scale);
+    return ptx::rounded_product(row_max(peak_[row]), scale);
   }
 
   // Two chains, since one is slower than the unit that runs it.
   template <int kColumns>
-  FULMEN_INLINE void raise_peak(Accumulator<kColumns>& s, int row, float scale) {
-    float chains[2] = {kEightBit ? s.at(row, 1) : peak_[row], s.at(row, 0)};
+  FULMEN_INLINE void raise_peak(Accumulator<kColumns>& s, int row) {
+    float chains[2] = {peak_[row], s.at(row, 0)};
     UNROLLED
-    for (int n = kEightBit ? 2 : 1; n < s.kPerRow; ++n)
-      chains[n % 2] = fmaxf(chains[n % 2], s.at(row, n));
-    const float peak = fmaxf(chains[0], chains[1]);
-    peak_[row] = kEightBit ? fmaxf(peak_[row], ptx::rounded_product(peak, scale)) : peak;
+    for (int n = 1; n < s.kPerRow; ++n) chains[n % 2] = fmaxf(chains[n % 2], s.at(row, n));
+    peak_[row] = fmaxf(chains[0], chains[1]);
   }
 
   FULMEN_INLINE void follow(int row, float max) {
@@ -174,16 +163,14 @@ class BasicSoftmax {
       s.at(row, n) = ptx::rounded_product(s.at(row, n), multiplier) - subtrahend;
     }
     factor = large ? kLog2E : factor;
-    offset = large ? kLogBoost : offset;
+    offset = large ? 0.0F : offset;
   }
 
-  float peak_[2];  // The largest product that this thread has held. Scaled only if kEightBit.
+  float peak_[2];  // The largest product that this thread has held.
   float reference_[2];
   float sum_[2];  // This thread's part.
   float shrink_[2];
   bool moved_;
 };
-
-using Softmax = BasicSoftmax<false>;
 
 }  // namespace fulmen

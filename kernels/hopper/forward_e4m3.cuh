@@ -1,10 +1,11 @@
 // The forward kernel's consumer for e4m3 inputs.
 //
-// Its products take half as long as those of 16 bits, so the exponentials set the pace, and no
-// warpgroup should wait for scores. Each half of a block's scores is replaced by that of the next
-// block as soon as it has become weights.
+// Its products take half as long as those of 16 bits, so the exponentials set the pace. A block's
+// scores come in two halves. While one becomes weights, the other's weights meet V, and its scores
+// are replaced by the next block's. Whatever is seldom needed waits behind one branch in each half.
 #pragma once
 
+#include "hopper/forward_e4m3_softmax.cuh"
 #include "hopper/forward_output.cuh"
 
 namespace fulmen::hopper::forward {
@@ -32,119 +33,150 @@ class EightBitConsumer {
   }
 
  private:
-  using Softmax = BasicSoftmax<true>;
-  using Half = Accumulator<kKeyTile / 2>;
-  using HalfWeights = Operand<kKeyTile / 4>;
+  static constexpr int kHalfKeys = kKeyTile / 2;
+  using Softmax = EightBitSoftmax<kHalfKeys>;
 
-  FULMEN_INLINE Half& half(int n) { return reinterpret_cast<Half&>(s_.x[n * Half::kSize]); }
+  // What the products of one block need.
+  struct BlockState {
+    int index;
+    float scale;
+    bool is_careful;  // Every attempt fails: it has a mask, or it is a leg's first.
+  };
 
   FULMEN_INLINE void begin_item(const Item& item) {
     block_ = ptx::uniform(item.blocks) - 1;
-    full_blocks_ = {ptx::uniform(item.full_blocks.begin), ptx::uniform(item.full_blocks.end)};
-    q_scale_ = p_.q_scales.at(item.sequence, item.head, item.first_query + warp_row_);
+    first_full_ = ptx::uniform(item.full_blocks.begin);
+    full_count_ = ptx::uniform(item.full_blocks.size());
+    q_scale_ = p_.scale * p_.q_scales.at(item.sequence, item.head, item.first_query + warp_row_);
+    if (ptx::any(item.leg == Leg::kLast)) {
+      softmax_.resume(baton(item).take(o_));
+    } else {
+      softmax_.reset();
+      o_.clear();
+    }
     queries_.acquire();
-    const auto& k = acquire_keys();
-    start_scores(0, k);
-    start_scores(1, k);
-    o_.clear();
+    keys_.acquire();
+    begin_block();
+    state_.is_careful = true;
+    start_scores(0);
+    start_scores(1);
     part_.clear();
-    part_scales_[0] = part_scales_[1] = 0.0F;
-    finish<0>(s_);
-    settle<true>(item);
+    part_scale_ = 0.0F;
+    mend(item, 0, state_);
+    softmax_.accept();
+    keys_.advance();
+    holds_values_ = false;
+    if (block_ > 0) keys_.acquire();
+    values_.acquire();
   }
 
-  // At its start and its end, s_ holds settled products and part_ the P V of the block before.
+  // At its start, the block's first half is weights, and its values and the next block's keys are
+  // there. Its second half and the P V of the block before may be on their way.
   FULMEN_INLINE void take_step(const Item& item) {
+    const BlockState last = state_;
     --block_;
-    const auto& k = acquire_keys();
-    const auto& v = values_.acquire();
+    begin_block();
+    finish_last_step();
     add_part();
-    weigh(0);
-    pin(o_), pin(half(1));
-    start_scores(0, k);
-    start_part<0>(v);
-    pin(half(1));
-    weigh(1);
-    start_scores(1, k);
-    start_part<1>(v);
-    read_value_scale();
-    finish<1>(s_);
-    settle<false>(item);
-    softmax_.rescale(o_, part_scales_);
-    finish_part();
+    start_part<0>();
+    start_scores<false>(0);
+    if (ptx::any(attempt(1, last))) mend(item, 1, last);
+    softmax_.accept();
+
+    const auto next_keys = keys_.ahead(block_ > 0);
+    const bool are_keys_there = next_keys.is_full();
+    const bool are_values_there = values_.ahead().is_full();
+    finish_products();
+    start_part<1>();
+    start_scores(1);
+    if (ptx::any(attempt(0, state_) || !are_keys_there || !are_values_there)) {
+      mend(item, 0, state_);
+      next_keys.acquire();
+      values_.ahead().acquire();
+    }
+    softmax_.accept();
+    keys_.advance();
+    values_.advance();
+    holds_values_ = true;
   }
 
   FULMEN_INLINE void end_item(const Item& item) {
+    finish_last_step();
     queries_.release();
-    const auto& v = values_.acquire();
     add_part();
-    weigh(0);
-    weigh(1);
-    pin(o_);
-    start_part<0>(v);
-    start_part<1>(v);
-    read_value_scale();
-    RowTotal totals[2] = {softmax_.total(0, 1.0F), softmax_.total(1, 1.0F)};
-    finish_part();
+    start_part<0>();
+    if (ptx::any(attempt(1, state_))) mend(item, 1, state_);
+    softmax_.accept();
+    finish_products();
+    start_part<1>();
+    RowTotal totals[2] = {softmax_.total(0), softmax_.total(1)};
+    finish<0>(part_);
+    ptx::sync_warp();
+    values_.release();
     add_part();
-    write_output(p_, shared_, item, warp_row_, o_, totals);
-  }
-
-  FULMEN_INLINE const auto& acquire_keys() {
-    const auto& k = keys_.acquire();
-    scale_ = p_.scale * q_scale_ * shared_.k_scales[keys_.stage()];
-    is_plain_ = !ptx::any(!is_fusable(scale_) || !full_blocks_.contains(block_));
-    return k;
-  }
-
-  FULMEN_INLINE void start_scores(int n, const auto& k) {
-    start_e4m3_product(half(n), queries_.slot(), warp_row_ & -kGroupRows, k, n * kKeyTile / 2);
-  }
-
-  template <bool kFirst>
-  FULMEN_INLINE void settle(const Item& item) {
-    keys_.release();
-    if (!is_plain_) {
-      if (ptx::any(!is_fusable(scale_))) {
-        s_.for_each([&](int /*row*/, int /*n*/, float& x) { x = ptx::rounded_product(x, scale_); });
-        scale_ = 1.0F;
-      }
-      hide_outside_band(p_, item, warp_row_, item.first_key + block_ * kKeyTile, s_);
+    if (ptx::any(item.leg == Leg::kFirst)) {
+      baton(item).pass(softmax_.state(), o_);
+    } else {
+      write_output(p_, shared_, item, warp_row_, o_, totals);
     }
-    exponent_ = softmax_.template settle<kFirst>(s_, scale_);
   }
 
-  // In the order of keys that forward_values.cuh gives V.
-  FULMEN_INLINE void weigh(int n) {
-    softmax_.exponentiate(half(n), exponent_);
-    UNROLLED
-    for (int i = 0; i < HalfWeights::kSize; ++i) {
-      const auto at = [&](int column) { return half(n).at(i % 2, i / 2 * 4 + column); };
-      weights_[n].x[i] = ptx::pack_e4m3(at(0), at(1), at(2), at(3));
+  FULMEN_INLINE Baton baton(const Item& item) const {
+    return {p_.relays, item.relay, warp_row_ / kWarpRows};
+  }
+
+  FULMEN_INLINE void begin_block() {
+    state_ = {block_, q_scale_ * shared_.k_scales[keys_.stage()],
+              static_cast<uint32_t>(block_ - first_full_) >= full_count_};
+  }
+
+  FULMEN_INLINE bool attempt(int half, const BlockState& block) {
+    return softmax_.attempt(s_[half], block.scale * kLog2E, weights_[half]) || block.is_careful;
+  }
+
+  FULMEN_INLINE void mend(const Item& item, int half, const BlockState& block) {
+    finish_products();
+    auto& s = s_[half];
+    if (block.is_careful) {
+      s.scale_rows({block.scale, block.scale});
+      const int first_key = item.first_key + block.index * kKeyTile + half * kHalfKeys;
+      hide_outside_band(p_, item, warp_row_, first_key, s);
     }
-    pin(weights_[n]);
+    const float scale = block.is_careful ? 1.0F : block.scale;
+    softmax_.mend(s, scale, block.is_careful, weights_[half], [&](int row, float factor) {
+      UNROLLED
+      for (int n = 0; n < o_.kPerRow; ++n) o_.at(row, n) *= factor, part_.at(row, n) *= factor;
+    });
+  }
+
+  template <bool kFence = true>
+  FULMEN_INLINE void start_scores(int half) {
+    start_e4m3_product<kFence>(s_[half], queries_.slot(), warp_row_ & -kGroupRows, keys_.slot(),
+                               half * kHalfKeys);
   }
 
   // FP8 tensor cores keep about 14 bits of a sum, too few for a long row. So they sum only one
-  // block, and the CUDA cores add that part to the rest.
+  // block's P V, and the CUDA cores add that part to the rest.
   template <int kHalf>
-  FULMEN_INLINE void start_part(const auto& v) {
-    start_e4m3_update<kHalf>(part_, weights_[kHalf], v);
-  }
-
-  FULMEN_INLINE void read_value_scale() {
-    part_scales_[0] = part_scales_[1] = shared_.v_scales[values_.stage()];
-  }
-
-  FULMEN_INLINE void finish_part() {
-    ptx::sync_warp();
-    finish<0>(part_);
-    values_.release();
+  FULMEN_INLINE void start_part() {
+    if (kHalf == 0) part_scale_ = shared_.v_scales[values_.stage()];
+    pin(o_), pin(weights_[kHalf]), pin(part_);
+    start_e4m3_update<kHalf>(part_, weights_[kHalf], values_.slot());
   }
 
   FULMEN_INLINE void add_part() {
-    o_.for_each(
-        [&](int row, int n, float& x) { x = fmaf(part_.at(row, n), part_scales_[row], x); });
+    o_.for_each([&](int row, int n, float& x) { x = fmaf(part_.at(row, n), part_scale_, x); });
+  }
+
+  FULMEN_INLINE void finish_products() {
+    finish<0>(part_);
+    pin(s_[0]), pin(s_[1]);
+  }
+
+  FULMEN_INLINE void finish_last_step() {
+    finish_products();
+    keys_.release_last();
+    values_.release_last(holds_values_);
   }
 
   const ForwardParameters& p_;
@@ -152,19 +184,19 @@ class EightBitConsumer {
   Ring<QueryTile, kConfig.q_stages> queries_;
   Ring<KeyTile, kConfig.kv_stages> keys_;
   Ring<ValueTile, kConfig.kv_stages> values_;
+  bool holds_values_;
   int warp_row_;
 
-  int block_;  // That s_ belongs to, as do scale_ and is_plain_.
-  Span full_blocks_;
+  int block_;
+  int first_full_;
+  uint32_t full_count_;
   float q_scale_;
-  float scale_;
-  bool is_plain_;  // It needs no mask, and its scale can go into the exponent.
+  BlockState state_;
   Softmax softmax_;
-  Softmax::Exponent exponent_;
-  Scores s_;
-  HalfWeights weights_[2];
+  typename Softmax::Scores s_[2];
+  typename Softmax::Weights weights_[2];
   Sums part_;
-  float part_scales_[2];
+  float part_scale_;
   Sums o_;
 };
 

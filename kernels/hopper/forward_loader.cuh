@@ -50,6 +50,8 @@ struct alignas(16) Item : CachedHead<kCached> {
   int32_t blocks;     // At least 1.
   Span full_blocks;   // Those that need no mask.
   bool is_end;
+  Leg leg;  // Only with 8-bit inputs, like `relay`.
+  uint16_t relay;
   int32_t sequence;
   int32_t slice;
   Span cells;  // Of keys. With a map, block 0 starts at key 0, and `blocks` counts those visited.
@@ -128,6 +130,22 @@ FULMEN_INLINE void choose_blocks(const ForwardParameters& p, Item& item, Reach r
                                               (reach.all.end - reach.any.begin) / kKeyTile};
 }
 
+// Keys are walked from last to first. A relay's item has at least two blocks.
+FULMEN_INLINE void choose_leg(const Relays& relays, uint32_t number, bool is_last, Item& item) {
+  item.leg = is_last ? Leg::kLast : number < relays.count ? Leg::kFirst : Leg::kWhole;
+  if (number >= relays.count) return;
+  item.relay = static_cast<uint16_t>(number);
+  const int blocks = item.blocks;
+  const int left = blocks - 1 - static_cast<int>(int64_t{blocks - 1} * number / relays.count);
+  const int skipped = is_last ? 0 : left;
+  const int first_key = item.first_key + skipped * kKeyTile;
+  const Span full{item.full_blocks.begin - skipped, item.full_blocks.end - skipped};
+  ptx::sync_warp();
+  item.blocks = is_last ? left : blocks - left;
+  item.first_key = first_key;
+  item.full_blocks = full;
+}
+
 FULMEN_INLINE Extent find_keys(const ForwardParameters& p, int32_t sequence, int32_t /*head*/,
                                CachedHead<false>& /*none*/) {
   return extent_of(kPacked, p.geometry.keys, sequence);
@@ -149,8 +167,11 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
                             const Sections& sections, const auto& place_of) {
   const Geometry& geometry = p.geometry;
   Ring queries(shared.q, shared.q_gates);
-  Scheduler scheduler(shared.queue);
-  scheduler.run(tickets, [&](uint32_t ticket) {
+  Scheduler<Item> scheduler(shared.queue);
+  scheduler.run<kEightBit>(tickets, [&](uint32_t drawn) {
+    const uint32_t items = tickets.count - p.relays.count;
+    const bool is_last_leg = kEightBit && drawn >= items;
+    const uint32_t ticket = is_last_leg ? drawn - items : drawn;
     const uint32_t slices = kConfig.sliced ? p.slices : 1;
     Sections::Job job = sections.job(ticket / slices);
     job.unit = unit_in_turn(kConfig.staged_bias, p.features.terms.biases[0],
@@ -168,6 +189,10 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
     item.sequence = tile.sequence;
     item.slice = static_cast<int>(ticket % slices);
     choose_blocks(p, item, reach_of(kConfig.ranges, geometry, item.band, tile.extent, tile.tokens));
+    if constexpr (kEightBit) {
+      ptx::sync_warp();
+      choose_leg(p.relays, ticket, is_last_leg, item);
+    }
 
     scheduler.hand_out([&](const Item& item) {
       load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});

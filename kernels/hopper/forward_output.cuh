@@ -13,7 +13,7 @@ using Sums = Accumulator<kConfig.v_dim>;
 
 // `warp_row` is the warp's first query in the item.
 FULMEN_INLINE void hide_outside_band(const ForwardParameters& p, const Item& item, int warp_row,
-                                     int first_key, Scores& s) {
+                                     int first_key, auto& s) {
   UNROLLED
   for (int row = 0; row < 2; ++row) {
     const int query = item.first_query + warp_row + row_in_warp(row);

@@ -32,6 +32,8 @@ struct ForwardConfig {
   constexpr int query_tile() const { return consumers * kGroupRows; }
   constexpr int producers() const { return loaders == 1 ? 1 : 2; }  // Warpgroups.
   constexpr int threads() const { return (producers() + consumers) * kGroupThreads; }
+  // A warp's rows of O, and four floats of each thread.
+  constexpr int baton_bytes() const { return (kWarpRows * v_dim + 4 * 32) * 4; }
 };
 
 constexpr int kTransposedKeys = 128;  // Of a tile of 8-bit values. See forward_values.cuh.
@@ -47,6 +49,13 @@ struct BlockScales {
     const int32_t index = last_block == 0 ? 0 : lesser(token / block, last_block);
     return data ? data[sequence * strides[0] + head * strides[1] + index * strides[2]] : 1.0F;
   }
+};
+
+// The first `count` items run in two legs. See forward_relay.cuh.
+struct Relays {
+  uint32_t count;
+  int32_t* passed;  // Of each consumer warp of each relay, as are the batons.
+  void* batons;
 };
 
 struct ForwardParameters {
@@ -71,6 +80,7 @@ struct ForwardParameters {
   BlockScales q_scales;
   BlockScales k_scales;
   BlockScales v_scales;
+  Relays relays;
 
   CacheParameters cached;
   int32_t box_rows;  // Of the maps of a cache, or 0 if it has none.

@@ -5,10 +5,14 @@
 // has two pairs, 8 apart. So each 16 keys are stored as 0, 1, 8, 9, 2, 3, 10, 11 and so on.
 #pragma once
 
-#include "common/fragment.cuh"
-#include "hopper/forward_parameters.h"
+#include "hopper/forward_relay.cuh"
 
 namespace fulmen::hopper::forward {
+
+// The weight of a score that equals its row's reference. The larger it is, the fewer weights are
+// too small for e4m3, and the more often one is too large and has to be taken again.
+constexpr int kEightBitLogBoost = 6;
+constexpr float kEightBitBoost = 1 << kEightBitLogBoost;
 
 struct TransposedValues {
   uint4 rows[kConfig.v_dim][kTransposedKeys / 16];
@@ -27,6 +31,7 @@ extern "C" __global__ __launch_bounds__(2 * kConfig.v_dim) void fulmen_forward_t
     const __grid_constant__ ForwardParameters p) {
   if (!kConfig.eight_bit) return;
   const int block = static_cast<int>(blockIdx.x);
+  if (block == 0) Baton::reset_all(p.relays, 2 * kConfig.v_dim);
   const int slice = block % p.slices;
   const int kv_head = block / p.slices % p.geometry.kv_heads;
   const int place = block / p.slices / p.geometry.kv_heads;

@@ -54,13 +54,14 @@ FULMEN_INLINE void start_product_with_transpose(Accumulator<kRowsB>& result,
 }
 
 // The same in e4m3, two to an element of the tiles, for the rows of B from `first_column` on.
-template <int kColumns, int kRowsA, int kRowsB, int kDepth>
+// It needs no fence of its own straight after another product.
+template <bool kFence = true, int kColumns, int kRowsA, int kRowsB, int kDepth>
 FULMEN_INLINE void start_e4m3_product(Accumulator<kColumns>& result, const Tile<kRowsA, kDepth>& a,
                                       int first_row, const Tile<kRowsB, kDepth>& b,
                                       int first_column) {
   const uint32_t a_units = units_of(a.slabs[0][first_row]);
   const uint32_t b_units = units_of(b.slabs[0][first_column]);
-  ptx::fence_mma();
+  if (kFence) ptx::fence_mma();
   ptx::mma_shared_e4m3<false>(result.x, ptx::descriptor(a_units), ptx::descriptor(b_units));
   UNROLLED
   for (int step = 1; step < kDepth / 16; ++step) {

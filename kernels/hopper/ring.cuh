@@ -44,6 +44,13 @@ class Ring {
   FULMEN_INLINE Slot& slot() const { return slots_[stage()]; }
   FULMEN_INLINE ptx::Barrier& full() const { return gates_.full[stage()]; }
 
+  // The next position if `next`, or else this one.
+  FULMEN_INLINE Ring ahead(bool next = true) const {
+    Ring ring = *this;
+    if (next) ring.advance();
+    return ring;
+  }
+
   FULMEN_INLINE void advance() {
     ++position_;
     if (!kPowerOfTwo && position_ == 2 * kStages) position_ = 0;
@@ -64,10 +71,16 @@ class Ring {
     ptx::wait(full(), parity());
     return slot();
   }
+  // If it is, it counts as acquired.
+  FULMEN_INLINE bool is_full() const { return ptx::test(full(), parity()); }
   // Every lane must be done with the slot, as it is after a wgmma wait or ptx::sync_warp().
   FULMEN_INLINE void release() {
     ptx::arrive(gates_.empty[stage()], ptx::lane() == 0);
     advance();
+  }
+  // The same for a slot that advance() has left behind.
+  FULMEN_INLINE void release_last(bool condition = true) const {
+    ptx::arrive(gates_.empty[(stage() + kStages - 1) % kStages], condition && ptx::lane() == 0);
   }
 
  private:

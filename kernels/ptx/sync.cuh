@@ -68,6 +68,18 @@ FULMEN_INLINE void wait(const Barrier& barrier, uint32_t parity) {
 #endif
 }
 
+// Whether wait() would return at once. If so, it takes wait()'s place.
+FULMEN_INLINE bool test(const Barrier& barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+      "p; }"
+      : "=r"(done)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
 // A __syncthreads() that tells whether any thread's `x` is true.
 FULMEN_INLINE bool any_in_block(bool x) { return __syncthreads_or(x) != 0; }
 

@@ -35,6 +35,7 @@ class Forward final : public gpu::ForwardPass {
       key_slots_ = static_cast<int32_t>(slots(p.keys, kTransposedKeys));
       value_tiles_ = countable({p.batch, p.kv_heads, key_slots_, slices_}, "tiles of keys");
       values_offset_ = reserve({value_tiles_, kTransposedKeys, config_.v_dim});
+      plan_relays();
     }
     const int64_t head_bytes = int64_t{p.keys} * (p.qk_dim + p.v_dim) * 2;
     const int64_t kv_heads = is_uneven(p) ? greater<int64_t>(kSectionBytes / head_bytes, 1) : 1;
@@ -48,6 +49,22 @@ class Forward final : public gpu::ForwardPass {
   }
 
  private:
+  // Only where items are equal, and the last wave would idle for longer than two more legs cost.
+  // A leg's bits are not those of a whole item.
+  void plan_relays() {
+    constexpr int64_t kStepsLost = 8;
+    const Problem& p = problem();
+    const int64_t blocks = blocks_for(tickets_);
+    const int64_t idle = round_up<int64_t>(tickets_, blocks) - tickets_;
+    if (is_uneven(p) || p.is_packed() || p.batch_invariant != 0) return;
+    if (idle * (p.keys / kTransposedKeys) < kStepsLost * blocks) return;
+    relays_ = static_cast<uint32_t>(blocks);
+    tickets_ = countable({tickets_ + blocks}, "tiles of queries");
+    const int warps = config_.query_tile() / kWarpRows;
+    passed_offset_ = reserve({relays_, warps, sizeof(int32_t)});
+    batons_offset_ = reserve({relays_, warps, config_.baton_bytes()});
+  }
+
   void load_forward(const gpu::DeviceScope& scope) const override {
     kernel_ = gpu::load_kernel(scope, program_, "fulmen_forward", config_.threads(), kSharedBytes);
     if (!config_.eight_bit) return;
@@ -89,12 +106,16 @@ class Forward final : public gpu::ForwardPass {
         .q_scales = {},
         .k_scales = {},
         .v_scales = {},
+        .relays = {},
         .cached = cache_parameters(a),
         .box_rows = rows};
     if (config_.eight_bit) {
       const Problem& p = problem();
       parameters.values = v().kernels(a.v, a.workspace);
-      parameters.transposed = static_cast<char*>(a.workspace) + values_offset_;
+      char* workspace = static_cast<char*>(a.workspace);
+      parameters.transposed = workspace + values_offset_;
+      parameters.relays = {relays_, reinterpret_cast<int32_t*>(workspace + passed_offset_),
+                           workspace + batons_offset_};
       parameters.q_scales = scales_of(p.q_scales, a.q_scales, p.q_scale_block);
       parameters.k_scales = scales_of(p.k_scales, a.k_scales, p.k_scale_block);
       parameters.v_scales = scales_of(p.v_scales, a.v_scales, p.v_scale_block);
@@ -111,6 +132,9 @@ class Forward final : public gpu::ForwardPass {
   int32_t key_slots_ = 0;
   uint32_t value_tiles_ = 0;
   size_t values_offset_ = 0;
+  uint32_t relays_ = 0;
+  size_t passed_offset_ = 0;
+  size_t batons_offset_ = 0;
   mutable gpu::Kernel kernel_;
   mutable gpu::Kernel transpose_;
 };

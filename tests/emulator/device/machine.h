@@ -41,6 +41,7 @@ void publish_to_async_proxy();
 
 void initialize_barrier(uint32_t barrier, int arrivals);
 void arrive_at_barrier(uint32_t barrier, uint32_t bytes);
+bool test_barrier(uint32_t barrier, uint32_t parity);
 void wait_on_barrier(uint32_t barrier, uint32_t parity);
 
 constexpr int kWholeBlock = 0;
@@ -60,6 +61,7 @@ void add_floats(void* to, uint32_t from, uint32_t bytes);
 void store_bytes(void* to, uint32_t from, uint32_t bytes);
 void commit_stores();
 void wait_until_stores_have_read(int pending);
+void wait_until_stores_have_landed();
 void set_count_after_stores(int32_t& count, int32_t value);
 void wait_for_count(const int32_t& count, int32_t value);
 

@@ -78,6 +78,10 @@ void arrive_at_barrier(uint32_t barrier, uint32_t bytes) {
   flip_if_complete(state);
 }
 
+bool test_barrier(uint32_t barrier, uint32_t parity) {
+  return barrier_at(barrier).phase % 2 != parity;
+}
+
 void wait_on_barrier(uint32_t barrier, uint32_t parity) {
   MemoryBarrier& state = barrier_at(barrier);
   while (state.phase % 2 == parity) {

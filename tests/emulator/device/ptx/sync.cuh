@@ -29,6 +29,10 @@ inline void arrive_expecting(Barrier& barrier, uint32_t bytes) {
   emulator::arrive_at_barrier(shared_address(&barrier), bytes);
 }
 
+inline bool test(const Barrier& barrier, uint32_t parity) {
+  return emulator::test_barrier(shared_address(&barrier), parity);
+}
+
 inline void wait(const Barrier& barrier, uint32_t parity) {
   emulator::wait_on_barrier(shared_address(&barrier), parity);
 }
