@@ -28,6 +28,10 @@ FULMEN_INLINE constexpr void philox(uint32_t (&x)[4], uint32_t key0, uint32_t ke
   }
 }
 
+FULMEN_INLINE constexpr uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
+}
+
 // The pattern of one head of one sequence.
 struct Pattern {
   uint32_t key0;
@@ -43,8 +47,9 @@ struct Pattern {
             static_cast<uint32_t>(offset), static_cast<uint32_t>(head), keep};
   }
 
-  // Bit 8 q + k is set if the group keeps the weight of its query q and its key k.
-  FULMEN_INLINE constexpr uint32_t kept(uint32_t query_group, uint32_t key_group) const {
+  // Bit 8 q + 4 + k is set if the group keeps the weight of its query q and its key k. The other
+  // bits mean nothing.
+  FULMEN_INLINE constexpr uint32_t kept_high(uint32_t query_group, uint32_t key_group) const {
     uint32_t x[4] = {key_group, query_group, head, offset};
     philox(x, key0, key1);
     // A byte alone would round the probability to 1 / 256. So each group rounds it up or down at
@@ -53,12 +58,18 @@ struct Pattern {
     // A weight is kept if adding the level to its byte carries.
     constexpr uint32_t kTops = 0x80808080;
     const uint32_t levels = level * 0x01010101;
-    uint32_t bits = level / 256 * 0x0f0f0f0f;
-    for (int k = 0; k < 4; ++k) {
-      const uint32_t low = (x[k] & ~kTops) + (levels & ~kTops);
-      bits |= (((x[k] & levels) | ((x[k] | levels) & low)) & kTops) >> (7 - k);
+    for (uint32_t& word : x) {
+      const uint32_t low = (word & ~kTops) + (levels & ~kTops);
+      word = (word & levels) | ((word | levels) & low);
     }
-    return bits;
+    const uint32_t bits = select_bits(0xc0c0c0c0, select_bits(kTops, x[3], x[2] >> 1),
+                                      select_bits(kTops, x[1], x[0] >> 1) >> 2);
+    return level == 256 ? ~0U : bits;
+  }
+
+  // The same at bit 8 q + k, with the other bits clear.
+  FULMEN_INLINE constexpr uint32_t kept(uint32_t query_group, uint32_t key_group) const {
+    return kept_high(query_group, key_group) >> 4 & 0x0f0f0f0f;
   }
 
   FULMEN_INLINE constexpr bool keeps(int32_t query, int32_t key) const {

@@ -15,7 +15,7 @@ struct alignas(16) RecordHeader {
   Span any;
   Span first_row;  // The band of the tile's first query, not clipped to the keys.
   int32_t keys;
-  int32_t shares;  // Where key tiles add to dQ in order: how many have.
+  int32_t shares;  // Counts the key tiles that have added to dQ.
   // Only for a kernel with hooks.
   int32_t head;
   int32_t first_query;

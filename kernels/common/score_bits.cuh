@@ -57,27 +57,34 @@ struct DrawnBits {
 
   uint32_t x[kSize];
 
-  FULMEN_INLINE bool at(int row, int n) const {
+  // By key, the two values of an Operand's register are 16 bits apart.
+  FULMEN_INLINE static constexpr int place(int row, int n) {
     const int square = n / 4 % 4;
-    const int place =
-        kByKey ? 8 * (n % 4) + 2 * row + square / 2 : 16 * row + n % 4 + square / 2 * 8;
-    return (x[n / 16] & (1U << (place + square % 2 * 4))) != 0;
+    const int side = 2 * row + square % 2;
+    return (kByKey ? n % 2 * 16 + n / 2 % 2 * 8 + side : 8 * side + n % 4) + 4 - square / 2 * 4;
   }
+  FULMEN_INLINE bool at(int row, int n) const { return (x[n / 16] & (1U << place(row, n))) != 0; }
 
   // Both positions are multiples of 16. The two threads that share a group in each square of 16
-  // columns take the squares by turns.
+  // columns take the squares by turns, and swap halves.
   FULMEN_INLINE static DrawnBits draw(const Pattern& pattern, int first_row, int first_column) {
-    const int odd = ptx::lane() / 4 % 2;
+    constexpr uint32_t kStep = kByKey ? 1 : 8;  // From one row of a group to the next.
+    constexpr uint32_t kEvenRows = kByKey ? 0x55555555 : 0x00ff00ff;
+    const uint32_t odd = ptx::lane() / 4 % 2;
     const uint32_t rows = dropout_group(first_row) + ptx::lane() / 8;
-    DrawnBits bits{};
+    const auto group = [&](int column) {
+      if (column >= kColumns) return 0U;
+      const uint32_t columns = static_cast<uint32_t>(first_column + column) / 4 + ptx::lane() % 8;
+      return kByKey ? pattern.kept_high(columns, rows) : pattern.kept_high(rows, columns);
+    };
+    DrawnBits bits;
     UNROLLED
-    for (int pair = 0; pair < ceil_div(kColumns, 32); ++pair) {
-      const uint32_t columns = first_column / 4 + 8 * pair + 4 * odd + ptx::lane() % 4;
-      uint32_t both = (kByKey ? pattern.kept(columns, rows) : pattern.kept(rows, columns))
-                      << 4 * odd;
-      both |= ptx::exchange(both, 4);
-      bits.x[pair / 2] |= kByKey ? (both >> odd & 0x55555555) << pair % 2
-                                 : (both >> 8 * odd & 0x00ff00ff) << pair % 2 * 8;
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t own = select_bits(0xf0f0f0f0, group(64 * i), group(64 * i + 32) >> 4);
+      const uint32_t other = ptx::exchange(own, 4);
+      const uint32_t both =
+          select_bits(kEvenRows << odd * kStep, own, odd ? other >> kStep : other << kStep);
+      bits.x[i] = kByKey ? ptx::select_bytes(both, 0x3120) : both;
     }
     return bits;
   }

@@ -12,8 +12,8 @@
 namespace fulmen::hopper::backward {
 
 constexpr bool kSplit = kRoles == Roles::kSplit;
-// At S and its exponentials. It gains 3% at head dim 128, and loses as much at 64.
-constexpr bool kTakeTurns = !kSplit && kConfig.qk_dim > 64;
+// At S and its exponentials. It gains 3% at head dim 128, and loses at 64 and with dropout.
+constexpr bool kTakeTurns = !kSplit && kConfig.qk_dim > 64 && !kFeatures.has_dropout();
 constexpr int kUpdateParts = kConfig.qk_dim == 256 ? 2 : 1;
 constexpr int kLoaderRegisters = kSharedDq ? 24 : 32;
 constexpr int kDqRegisters = 64;
@@ -46,10 +46,9 @@ class Consumer {
 
       // Shared pieces of dQ lag by a step, so that neither warpgroup waits for the other's dS.
       PendingDq pending{};
-      if (steps > 0) draw_for(item, queries_);
       ROLLED
       for (int step = 0; step < steps; ++step) {
-        const PendingDq latest = take_step(item, step + 1 < steps);
+        const PendingDq latest = take_step(item);
         if (kSharedDq && step > 0) add_dq(item, pending);
         pending = latest;
       }
@@ -72,15 +71,7 @@ class Consumer {
     adder_.add(item, keys_.slot(), pending.record, pending.share, [] {});
   }
 
-  FULMEN_INLINE void draw_for(const Item& item, const auto& queries) {
-    if constexpr (kDv && kFeatures.dropout == DropoutSource::kDrawn) {
-      const QueryStage& stage = queries.acquire();
-      const RecordFront& record = shared_.records[queries.stage()];
-      drawn_ = Weigher(p_, item, stage, record, first_key_, warp_row_).draw();
-    }
-  }
-
-  FULMEN_INLINE PendingDq take_step(const Item& item, bool has_next) {
+  FULMEN_INLINE PendingDq take_step(const Item& item) {
     const QueryStage& stage = queries_.acquire();
     const RecordFront& record = shared_.records[queries_.stage()];
     Weights p;
@@ -88,9 +79,10 @@ class Consumer {
 
     turns_.take();
     if constexpr (kDv) {
+      const Drawn drawn = Weigher(p_, item, stage, record, first_key_, warp_row_).draw();
       Scores s;
       start_product_with_transpose<kElement>(s, keys_.slot(), group_row(), stage.q);
-      p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s, drawn_);
+      p = Weigher(p_, item, stage, record, first_key_, warp_row_).finish_and_weigh(s, drawn);
       if constexpr (!kLateValues) pin(p.for_values);
       pin(dv_);
       if constexpr (kTwoWeights) {
@@ -115,7 +107,7 @@ class Consumer {
       NarrowScores ds = to_score_gradients(p_, p.for_scores, dp, record);
       pin(ds), pin(dk_);
       if constexpr (kLateValues) {
-        p.for_values = doubled_if_kept(p.for_scores);
+        p.for_values = only_kept(p.for_scores);
         pin(p.for_values);
         start_dv();
       }
@@ -125,11 +117,6 @@ class Consumer {
     }
     PendingDq pending{};
     if constexpr (kSharedDq) pending = {ptx::uniform(record.header.index), {record.header, item}};
-    if (has_next) {
-      auto next = queries_;
-      next.advance();
-      draw_for(item, next);
-    }
     ptx::wait_for_mma<0>();
     if constexpr (kDk) pin(dk_);
     if constexpr (kDv) pin(dv_);
@@ -179,7 +166,7 @@ class Consumer {
           }
         };
         if constexpr (kDv) {
-          const float scale = p_.features.dropout.scale * (kLateValues ? 0.5F : 1.0F);
+          const float scale = p_.features.dropout.scale;
           if constexpr (kFeatures.has_dropout()) dv_.scale_rows({scale, scale});
           store(p_.dv, p_.wide_dv, stage.dout, dv_);
         }
@@ -205,7 +192,6 @@ class Consumer {
   int warp_row_;
 
   int first_key_;  // Of the warpgroup.
-  Drawn drawn_{};  // For the coming step.
   Accumulator<kConfig.qk_dim> dk_;
   Accumulator<kConfig.v_dim> dv_;
 };
@@ -221,7 +207,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     shared.query_gates.initialize(1, 8);
     shared.ds_gates.initialize(kKeyWarps, 4 * kDqGroups);
     shared.weight_gates.initialize(4, 4);
-    shared.queue.initialize((kOrdered ? 3 : 1) + 8 + kDqWarps);
+    shared.queue.initialize((kOrdered || kFinishesEarly ? 3 : 1) + 8 + kDqWarps);
     for (int slot = 0; slot < kDqSlots; ++slot) {
       ptx::initialize(shared.dq_staged[0][slot], 4);
       ptx::initialize(shared.dq_staged[1][slot], 4);
@@ -238,6 +224,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     if (warp == 0) schedule(p, shared);
     if (warp == 1) load_queries(p, shared);
     if (kOrdered && warp >= 2) run_courier(p, shared, warp - 2);
+    if (kFinishesEarly && warp >= 2) finish_early(p, shared, warp - 2);
   } else if (!kSharedDq && warp >= 12) {
     ptx::shrink_registers<kDqRegisters>();
     compute_dq(p, shared, warp - 12);

@@ -1,12 +1,12 @@
 // How dQ = dS K is computed, and summed over the key tiles, which different blocks hold.
 //
-// Unordered, every key tile adds to sums that one kernel has cleared and another will round.
+// Unordered, every key tile adds to sums that one kernel has cleared, and which are rounded later.
 // Ordered, which repeats bit for bit, the key tiles of a tile of queries go from first to last: the
 // first stores the sums, and the last reads them and writes dQ. A key tile waits only for one with
 // an earlier ticket, so some block can always go on.
 #pragma once
 
-#include "hopper/backward_loader.cuh"
+#include "hopper/backward_finisher.cuh"
 #include "hopper/mma.cuh"
 
 namespace fulmen::hopper::backward {
@@ -156,6 +156,7 @@ FULMEN_INLINE void compute_dq(const BackwardParameters& p, Shared& shared, int w
         if (left == 0) keys.release();
       });
     }
+    if constexpr (kFinishesEarly) report_sums(p, item);
   });
   wait_for_stores();
 }

@@ -26,8 +26,15 @@ constexpr int kBlankStages = kKeyTile / kQueryTile;
 // down the tiles once for each head of the group, or once in all with every head at each tile.
 enum class Walk : int32_t { kEachHeadDown, kDown, kUp };
 
+template <bool kDrawn>
+struct ItemPattern {};
+template <>
+struct ItemPattern<true> {
+  Pattern pattern;  // Of the sequence's head 0. The records' count keeps every head's below 2^32.
+};
+
 // One tile of keys of one KV head. A step is one tile of queries of one head of its group.
-struct alignas(16) Item {
+struct alignas(16) Item : ItemPattern<kFeatures.dropout == DropoutSource::kDrawn> {
   Extent queries;
   Extent keys;
   int32_t kv_head;
@@ -154,6 +161,13 @@ FULMEN_INLINE int count_steps(const BackwardParameters& p, const Item& item) {
   return steps;
 }
 
+// A template, since only some kernels have the member.
+FULMEN_INLINE void choose_pattern(const BackwardParameters& p, auto& item) {
+  if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
+    item.pattern = p.features.dropout.pattern(item.place(0), p.geometry.heads);
+  }
+}
+
 // Turns tickets into items, and loads their keys and values.
 //
 // Under a causal mask a ticket can stand for two key tiles whose steps add up to the same for every
@@ -185,6 +199,7 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, Shared& shared) {
     item.tiles = tiles_that_see < kQueryTile,
     kFeatures.mapped && kOrdered > (kConfig.ranges, p, band, item.first_record, tile.tokens);
     if constexpr (kFeatures.has_hooks()) item.sequence = tile.sequence;
+    choose_pattern(p, item);
     item.steps = count_steps(p, item);
     // In order, a short item that went head by head would be held to the pace of a long one.
     item.walk = kOrdered && band.low <= 1 - band.queries ? Walk::kDown : walk;

@@ -56,6 +56,7 @@ struct BackwardParameters {
   // Each tile slot of each head has a record, and a tile of fp32 sums for dQ.
   void* records;
   void* dq_sums;
+  uint32_t record_count;
   int32_t query_slots;  // Of one head.
 
   // The first `paired_tickets` stand for two key tiles each, the rest for one.

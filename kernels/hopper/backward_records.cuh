@@ -38,29 +38,34 @@ FULMEN_INLINE DqSums& dq_sums_at(const BackwardParameters& p, int index) {
   return static_cast<DqSums*>(p.dq_sums)[index];
 }
 
-// Writes a tile of dQ from its sums, or as zeros. A thread takes 8 columns of a quad's two rows.
-template <bool kZero>
-FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) {
+// In place of a record's count of shares: its sums have been rounded to dQ.
+constexpr int32_t kRounded = 1 << 30;
+
+// Writes kCount pieces of a tile of dQ from its sums, or as zeros. Each of 256 threads takes 8
+// columns of a quad's two rows.
+template <bool kZero, int kCount = kPieces>
+FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile,
+                            int thread = static_cast<int>(threadIdx.x), int first_piece = 0) {
   const Extent& extent = tile.place.extent;
-  const int thread = static_cast<int>(threadIdx.x);
   const int warp = thread / 64;
   const int quad = thread / 8 % 8;
   const int octet = thread % 8;
 
-  float4 sums[kPieces][4] = {};
+  float4 sums[kCount][4] = {};
   UNROLLED
-  for (int i = 0; !kZero && i < kPieces * 4; ++i) {
-    sums[i / 4][i % 4] = dq_sums_at(p, tile.index).pieces[i / 4][warp].x[octet][4 * quad + i % 4];
+  for (int i = 0; !kZero && i < kCount * 4; ++i) {
+    sums[i / 4][i % 4] =
+        dq_sums_at(p, tile.index).pieces[first_piece + i / 4][warp].x[octet][4 * quad + i % 4];
   }
   UNROLLED
-  for (int i = 0; i < kPieces * 2; ++i) {
-    const int piece = i / 2;
+  for (int i = 0; i < kCount * 2; ++i) {
+    const int piece = first_piece + i / 2;
     const int query = tile.place.tokens.begin + piece / kPiecesAcross * kGroupRows +
                       warp * kWarpRows + quad + i % 2 * 8;
     const int column = piece % kPiecesAcross * kSlabColumns + octet * 8;
     if (query >= extent.length || column >= p.dq.dim) continue;
     const auto pair = [&](int lane) {
-      const float4 x = sums[piece][lane];
+      const float4 x = sums[i / 2][lane];
       return float2{(i % 2 ? x.z : x.x) * p.scale, (i % 2 ? x.w : x.y) * p.scale};
     };
     const auto narrow = [&](int lane) { return ptx::pack<kElement>(pair(lane).x, pair(lane).y); };
@@ -95,7 +100,8 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void fulmen_backward_fin
     const __grid_constant__ BackwardParameters p) {
   ptx::wait_for_earlier_kernels();
   const BlockTile tile = tile_of_block(kPacked, p, kQueryTile);
-  if (!tile.place.tokens.empty()) write_dq<false>(p, tile);
+  if (tile.place.tokens.empty() || record_at(p, tile.index).front.header.shares == kRounded) return;
+  write_dq<false>(p, tile);
 }
 
 }  // namespace fulmen::hopper::backward

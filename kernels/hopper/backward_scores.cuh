@@ -19,11 +19,17 @@ static_assert(!kLateValues || !kFeatures.softcap);
 
 struct Weights {
   NarrowScores for_values;  // P, and 0 where it is dropped.
-  // Only with kTwoWeights: P times softcap's derivative, and negated where it is dropped.
+  // P times softcap's derivative, and negated where it is dropped.
   NarrowScores for_scores;
 };
 
 using Drawn = DrawnBits<kQueryTile, true>;
+
+FULMEN_INLINE NarrowScores only_kept(NarrowScores weights) {
+  UNROLLED
+  for (uint32_t& pair : weights.x) pair = ptx::positive_part<kElement>(pair);
+  return weights;
+}
 
 // One step of one warp. A Stage holds the bias, if that is staged.
 template <class Item, class Stage>
@@ -43,7 +49,9 @@ class Weigher {
   FULMEN_INLINE Drawn draw() const {
     Drawn drawn{};
     if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
-      drawn = hooks().drawn(p_.geometry.heads);
+      Pattern pattern = item_.pattern;
+      pattern.head += record_.header.head;
+      drawn = Drawn::draw(pattern, warp_key(), record_.header.first_query);
       pin(drawn);
     }
     return drawn;
@@ -104,21 +112,29 @@ class Weigher {
     }
   }
 
-  FULMEN_INLINE bool is_kept(int row, int n) const {
-    if constexpr (!kFeatures.has_dropout()) return true;
-    return kFeatures.dropout == DropoutSource::kDrawn ? drawn_.at(row, n) : given_.at(row, n);
+  // Flips the signs of the weights that are dropped.
+  FULMEN_INLINE NarrowScores mark_dropped(NarrowScores weights) const {
+    UNROLLED
+    for (int i = 0; i < weights.kSize; ++i) {
+      const int row = i % 2;
+      const int n = i - row;
+      if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
+        weights.x[i] ^= ~(drawn_.x[n / 16] << (15 - Drawn::place(row, n))) & 0x80008000;
+      } else if constexpr (kFeatures.has_dropout()) {
+        weights.x[i] ^= (given_.at(row, n) ? 0 : 0x8000) | (given_.at(row, n + 1) ? 0 : 0x80000000);
+      }
+    }
+    return weights;
   }
 
   FULMEN_INLINE Weights to_weights(Scores& s, float factor) const {
     record_.to_weights(s, factor);
-    Scores second;
-    s.for_each([&](int row, int n, float& x) {
-      const float sloped =
-          kFeatures.softcap ? x * widen<Element::kFloat16>(derivative_, row, n) : x;
-      second.at(row, n) = is_kept(row, n) ? sloped : -sloped;
-      x = is_kept(row, n) ? x : 0.0F;
-    });
-    return {narrow<kElement>(s), kTwoWeights ? narrow<kElement>(second) : NarrowScores{}};
+    const NarrowScores marked = mark_dropped(narrow<kElement>(s));
+    const NarrowScores kept = kFeatures.has_dropout() ? only_kept(marked) : marked;
+    if constexpr (!kFeatures.softcap) return {kept, marked};
+    s.for_each(
+        [&](int row, int n, float& x) { x *= widen<Element::kFloat16>(derivative_, row, n); });
+    return {kept, mark_dropped(narrow<kElement>(s))};
   }
 
   const BackwardParameters& p_;
@@ -135,13 +151,6 @@ class Weigher {
 
 // Twice a weight that is kept, and 0 for one that is dropped. Unlike a maximum, it keeps a NaN.
 FULMEN_INLINE float doubled_if_kept(float weight) { return weight + fabsf(weight); }
-
-FULMEN_INLINE NarrowScores doubled_if_kept(const NarrowScores& weights) {
-  Scores doubled;
-  doubled.for_each(
-      [&](int row, int n, float& x) { x = doubled_if_kept(widen<kElement>(weights, row, n)); });
-  return narrow<kElement>(doubled);
-}
 
 // dS = P (dP - delta), from the rounded P: there is no room to keep the other.
 FULMEN_INLINE NarrowScores to_score_gradients(const BackwardParameters& p,

@@ -43,6 +43,17 @@ FULMEN_INLINE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Replaces the negative values of a pair by 0, and keeps a NaN.
+template <Element kElement>
+FULMEN_INLINE uint32_t positive_part(uint32_t pair) {
+  if constexpr (kElement == Element::kBfloat16) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  } else {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0));
+  }
+  return pair;
+}
+
 // Rounds to nearest even, and saturates at 448. `a` goes to the lowest byte.
 FULMEN_INLINE uint32_t pack_e4m3(float a, float b, float c, float d) {
   uint32_t four;

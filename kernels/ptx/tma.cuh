@@ -119,6 +119,19 @@ FULMEN_INLINE void set_count_after_stores(int32_t& count, int32_t value) {
                : "memory");
 }
 
+// The same, but it adds 1 to the count.
+FULMEN_INLINE void raise_count_after_stores(int32_t& count) {
+  asm volatile("cp.async.bulk.wait_group 0; red.release.gpu.global.add.s32 [%0], 1;" ::"l"(&count)
+               : "memory");
+}
+
+// What was stored before the count got this value can then be read.
+FULMEN_INLINE int32_t read_count(const int32_t& count) {
+  int32_t seen;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&count) : "memory");
+  return seen;
+}
+
 // Blocks until `count` is at least `value`. What was stored before it was set can then be read, or
 // added to, by this thread and by the copies that it issues.
 FULMEN_INLINE void wait_for_count(const int32_t& count, int32_t value) {

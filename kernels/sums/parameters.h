@@ -71,8 +71,8 @@ struct Config {
   bool backward;  // Sums dS, or else P.
   Shape shape;
   Features features;
-  bool wgmma =
-      false;  // Only for kBiasTile, on sm_90a. dP is then computed beside the exponentials.
+  // Only for kBiasTile, on sm_90a. dP is then computed beside the exponentials.
+  bool wgmma = false;
 
   constexpr int side() const { return shape == Shape::kBiasTile ? 128 : 64; }
   constexpr int threads() const { return 2 * side(); }

@@ -1,6 +1,6 @@
 // Plans and launches the three backward kernels.
 
-#include "gpu/hopper/pass.hpp"
+#include "gpu/hopper/backward_pass.hpp"
 #include "gpu/hopper/programs.hpp"
 
 namespace fulmen::hopper {
@@ -10,10 +10,12 @@ namespace {
 // this size for one KV head, walking in step as pairs do is the faster.
 constexpr int64_t kPairingBytes = 8 << 20;
 
-class Backward final : public Pass {
+class Backward final : public BackwardPass {
  public:
   explicit Backward(const Problem& description)
-      : Pass(description), config_(backward_config(problem())), program_(program_of(config_)) {
+      : BackwardPass(description),
+        config_(backward_config(problem())),
+        program_(program_of(config_)) {
     if (!has_work()) return;
     const Problem& p = problem();
     query_slots_ = slots(p.queries, config_.query_tile);
@@ -40,11 +42,9 @@ class Backward final : public Pass {
     const int64_t last_units = is_uneven(p) ? ceil_div<int64_t>(multiprocessors(), tiles) : 0;
 
     // Pairs come out even only under a causal mask.
-    const bool is_causal = !p.is_packed() && !p.has_ranges() && !p.is_mapped() && is_uneven(p) &&
-                           p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
     const int64_t row_bytes = int64_t{p.qk_dim} * 6 + int64_t{p.v_dim} * 2;
-    const bool in_pairs =
-        !config_.ordered && is_causal && int64_t{p.queries} * p.group() > kPairingBytes / row_bytes;
+    const bool in_pairs = !config_.ordered && is_causal(p) &&
+                          int64_t{p.queries} * p.group() > kPairingBytes / row_bytes;
     const int64_t paired_units = in_pairs ? greater<int64_t>(units - last_units, 0) : 0;
     paired_tickets_ = paired_units * pairs;
     tickets_ = paired_tickets_ + (units - paired_units) * tiles;
@@ -72,32 +72,19 @@ class Backward final : public Pass {
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
     char* workspace = static_cast<char*>(a.workspace);
-    const bool wide = config_.features.wide;
-    const BackwardParameters parameters{
-        .q = map_of(q(), a.q, workspace, config_.query_tile),
-        .k = map_of(k(), a.k, workspace, config_.key_tile()),
-        .v = map_of(v(), a.v, workspace, config_.key_tile()),
-        .dout_map = map_of(dout(), a.dout, workspace, config_.query_tile),
-        .dk = wide ? TensorMap{} : map_of(dk(), a.dk, workspace, kWarpRows),
-        .dv = wide ? TensorMap{} : map_of(dv(), a.dv, workspace, kWarpRows),
-        .out = out().kernels(a.out, workspace),
-        .dout = dout().kernels(a.dout, workspace),
-        .dq = dq().kernels(a.dq, workspace),
-        .statistics = statistics(a),
-        .dlse = row_values(problem().dlse, a.dlse),
-        .geometry = geometry(a),
-        .records = workspace + records_offset_,
-        .dq_sums = workspace + dq_sums_offset_,
-        .query_slots = static_cast<int32_t>(query_slots_),
-        .paired_tickets = paired_tickets_,
-        .sections = sections_,
-        .tickets = {counter, tickets_},
-        .scale = problem().scale,
-        .features = feature_parameters(a),
-        .bias =
-            config_.staged_bias ? map_of_bias(problem(), a.bias, config_.query_tile) : TensorMap{},
-        .wide_dk = dk().kernels(a.dk, workspace),
-        .wide_dv = dv().kernels(a.dv, workspace)};
+    BackwardParameters parameters = parameters_of(a, config_.query_tile, config_.key_tile());
+    if (!config_.features.wide) {
+      parameters.dk = map_of(dk(), a.dk, workspace, kWarpRows);
+      parameters.dv = map_of(dv(), a.dv, workspace, kWarpRows);
+    }
+    if (config_.staged_bias) parameters.bias = map_of_bias(problem(), a.bias, config_.query_tile);
+    parameters.records = workspace + records_offset_;
+    parameters.dq_sums = workspace + dq_sums_offset_;
+    parameters.record_count = records_;
+    parameters.query_slots = static_cast<int32_t>(query_slots_);
+    parameters.paired_tickets = paired_tickets_;
+    parameters.sections = sections_;
+    parameters.tickets = {counter, tickets_};
     gpu::launch(prepare_, records_, a.stream, &parameters);
     gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
     if (!config_.ordered) gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);

@@ -32,6 +32,11 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
   return gpu::encode_tensor_map(shape);
 }
 
+bool is_causal(const Problem& p) {
+  return !p.is_packed() && !p.has_ranges() && !p.is_mapped() && is_uneven(p) &&
+         p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
+}
+
 // A packed sequence's neighbours in the bias may hold anything, and the backward kernel does not
 // mask the queries past its end.
 bool bias_suits_tma(const Problem& p) {

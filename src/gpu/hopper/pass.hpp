@@ -15,6 +15,9 @@ using gpu::Pass;
 // `data` is the caller's pointer.
 TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows);
 
+// Whether the only mask is an upper bound on the keys, in sequences of one length.
+bool is_causal(const Problem& problem);
+
 // Whether the first bias has q's type and a value for each score, in rows that TMA can read.
 bool bias_suits_tma(const Problem& problem);
 TensorMap map_of_bias(const Problem& problem, const void* data, int box_rows);

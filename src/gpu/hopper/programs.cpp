@@ -211,7 +211,13 @@ BackwardConfig backward_config(const Problem& problem) {
   const Structure structure = structure_of(problem);
   // A lone key tile has nothing to wait for, and in order it writes dQ with no sums at all.
   const BackwardConfig ordered = backward_config(structure, true);
-  const bool in_order = problem.deterministic != 0 || problem.keys <= ordered.key_tile();
+  const bool is_alone = problem.keys <= ordered.key_tile();
+  // Drawing lengthens a step enough to hide the waits, and short sequences gain from the lesser
+  // traffic.
+  const bool hides_waits = structure.features.dropout == DropoutSource::kDrawn &&
+                           ordered.roles == Roles::kOwnDq && is_causal(problem) &&
+                           problem.keys <= 4096;
+  const bool in_order = problem.deterministic != 0 || is_alone || hides_waits;
   return in_order ? ordered : backward_config(structure, false);
 }
 

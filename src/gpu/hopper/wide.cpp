@@ -1,6 +1,6 @@
 #include "gpu/hopper/wide.hpp"
 
-#include "gpu/hopper/pass.hpp"
+#include "gpu/hopper/backward_pass.hpp"
 #include "hopper/wide_parameters.h"
 #include "problem/error.hpp"
 
@@ -22,10 +22,10 @@ gpu::Program wide_program(Element element, bool packed, bool ranges, const Featu
           "sm_90a"};
 }
 
-class WideBackward final : public Pass {
+class WideBackward final : public BackwardPass {
  public:
   explicit WideBackward(const Problem& description)
-      : Pass(description),
+      : BackwardPass(description),
         program_(wide_program(gpu::element_of(problem()), problem().is_packed(),
                               problem().has_ranges(), gpu::features_of(problem()))) {
     if (!has_work()) return;
@@ -57,33 +57,14 @@ class WideBackward final : public Pass {
   }
 
   void attend(const fulmen_arguments& a, uint32_t* counter) const override {
-    char* workspace = static_cast<char*>(a.workspace);
-    const WideParameters parameters{
-        .common = {.q = map_of(q(), a.q, workspace, kWideTile),
-                   .k = map_of(k(), a.k, workspace, kWideTile),
-                   .v = map_of(v(), a.v, workspace, kWideTile),
-                   .dout_map = map_of(dout(), a.dout, workspace, kWideTile),
-                   .dk = {},
-                   .dv = {},
-                   .out = out().kernels(a.out, workspace),
-                   .dout = dout().kernels(a.dout, workspace),
-                   .dq = dq().kernels(a.dq, workspace),
-                   .statistics = statistics(a),
-                   .dlse = row_values(problem().dlse, a.dlse),
-                   .geometry = geometry(a),
-                   .records = workspace + records_offset_,
-                   .dq_sums = workspace,
-                   .query_slots = static_cast<int32_t>(query_sections_.ranks),
-                   .paired_tickets = 0,
-                   .sections = key_sections_,
-                   .tickets = {counter, tickets_},
-                   .scale = problem().scale,
-                   .features = feature_parameters(a),
-                   .bias = {},
-                   .wide_dk = dk().kernels(a.dk, workspace),
-                   .wide_dv = dv().kernels(a.dv, workspace)},
-        .query_sections = query_sections_,
-        .key_tiles = key_tiles_};
+    WideParameters parameters{parameters_of(a, kWideTile, kWideTile), query_sections_, key_tiles_};
+    BackwardParameters& common = parameters.common;
+    common.records = static_cast<char*>(a.workspace) + records_offset_;
+    common.dq_sums = a.workspace;
+    common.record_count = records_;
+    common.query_slots = static_cast<int32_t>(query_sections_.ranks);
+    common.sections = key_sections_;
+    common.tickets = {counter, tickets_};
     gpu::launch(prepare_, records_, a.stream, &parameters.common);
     gpu::launch(main_, blocks_for(tickets_), a.stream, &parameters, gpu::Start::kEarly);
   }

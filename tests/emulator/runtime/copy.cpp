@@ -153,12 +153,16 @@ void add_floats(void* to, uint32_t from, uint32_t bytes) {
 void commit_stores() { self->stores.commit(); }
 void wait_until_stores_have_read(int pending) { self->stores.wait(pending); }
 
-void set_count_after_stores(int32_t& count, int32_t value) {
+void wait_until_stores_have_landed() {
   self->stores.wait(0);
   while (*self->stores_under_way != 0) {
     grid->watchers(self->stores_under_way.get()).push_back(self);
     grid->suspend([] { return "waiting for TMA stores that were never committed"; });
   }
+}
+
+void set_count_after_stores(int32_t& count, int32_t value) {
+  wait_until_stores_have_landed();
   check_global("a count", reinterpret_cast<uintptr_t>(&count), sizeof(count));
   count = value;
   grid->wake(grid->watchers(&count));

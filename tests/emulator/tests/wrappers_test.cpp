@@ -100,6 +100,15 @@ TEST(Wrappers, BytesAreSelectedAndEveryE4m3CodeIsWidened) {
   EXPECT_EQ(got[512], 0xaadd00bb);
 }
 
+TEST(Wrappers, ThePositivePartOfAPairKeepsNaN) {
+  const Words got = Probe{R"(
+    if (t < 2) data[t] = positive_part<Element::kBfloat16>(data[t]);
+    if (t == 2 || t == 3) data[t] = positive_part<Element::kFloat16>(data[t]);)"}
+                        .run({0xbf803fc0, 0x7fff8000, 0x3e00bc00, 0x80007fff});
+
+  EXPECT_THAT(got, ElementsAre(0x00003fc0, 0x7fff0000, 0x3e000000, 0x00007fff));
+}
+
 TEST(Wrappers, PackingRoundsToEvenAndPutsTheFirstValueLow) {
   const std::vector<float> x{1 + 0x1p-8F, 1 + 0x3p-8F, 1 + 0x1p-11F, 1 + 0x3p-11F,
                              -65520,      0x1p-24F,    NAN,          -0.0F};
@@ -147,6 +156,17 @@ TEST(Wrappers, MemoryBarriersAlternateTheirParity) {
                         .run(Words(160));
 
   EXPECT_EQ(got, tabulate(160, [](int i) { return i; }));
+}
+
+TEST(Wrappers, TestingABarrierDoesNotWait) {
+  const Words got = Probe{R"(
+    if (t != 0) return;
+    data[0] = test(barriers[0], 0), data[1] = test(barriers[0], 1);
+    arrive(barriers[0]);
+    data[2] = test(barriers[0], 0), data[3] = test(barriers[0], 1);)"}
+                        .run(Words(4));
+
+  EXPECT_THAT(got, ElementsAre(0, 1, 1, 0));
 }
 
 TEST(Wrappers, WarpgroupsTradeRegisters) {
@@ -256,6 +276,23 @@ TEST(Wrappers, ACountOrdersTheStoresOfBlocks) {
 
   EXPECT_THAT(slice(got, 0, 32), Each(bits_of(6)));
   EXPECT_EQ(got[32], 3);
+}
+
+TEST(Wrappers, ARaisedCountFollowsTheSumsOfBlocks) {
+  const Words got = Probe{.body = R"(
+    int32_t& count = reinterpret_cast<int32_t&>(data[32]);
+    words[t] = pack<Element::kBfloat16>(0.0F, 1.0F + blockIdx.x);
+    publish_to_async_proxy();
+    sync_warp();
+    if (!elect()) return;
+    add_floats(data, words, 128);
+    commit_stores();
+    raise_count_after_stores(count);
+    if (read_count(count) == 3) data[33] = data[31];)",
+                          .blocks = 3}
+                        .run(Words(34));
+
+  EXPECT_THAT(slice(got, 32, 2), ElementsAre(3, bits_of(6)));
 }
 
 // Each block appends a digit.

@@ -55,4 +55,10 @@ float2 unpack(uint32_t pair) {
   return {emulator::widen(kFormat, pair & 0xffffU), emulator::widen(kFormat, pair >> 16)};
 }
 
+template <Element kElement>
+uint32_t positive_part(uint32_t pair) {
+  const float2 x = unpack<kElement>(pair);
+  return pack<kElement>(x.x <= 0.0F ? 0.0F : x.x, x.y <= 0.0F ? 0.0F : x.y);
+}
+
 }  // namespace fulmen::ptx

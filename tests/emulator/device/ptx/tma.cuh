@@ -49,6 +49,16 @@ using emulator::prefetch_bytes;
 using emulator::set_count_after_stores;
 using emulator::wait_for_count;
 
+inline void raise_count_after_stores(int32_t& count) {
+  emulator::wait_until_stores_have_landed();
+  set_count_after_stores(count, count + 1);
+}
+
+inline int32_t read_count(const int32_t& count) {
+  emulator::yield();
+  return count;
+}
+
 template <int kPending>
 void wait_until_stores_have_read() {
   emulator::wait_until_stores_have_read(kPending);
