@@ -49,9 +49,13 @@ class Weigher {
   FULMEN_INLINE Drawn draw() const {
     Drawn drawn{};
     if constexpr (kFeatures.dropout == DropoutSource::kDrawn) {
-      Pattern pattern = item_.pattern;
-      pattern.head += record_.header.head;
-      drawn = Drawn::draw(pattern, warp_key(), record_.header.first_query);
+      if constexpr (requires { item_.pattern; }) {
+        Pattern pattern = item_.pattern;
+        pattern.head += record_.header.head;
+        drawn = Drawn::draw(pattern, warp_key(), record_.header.first_query);
+      } else {
+        drawn = hooks().drawn(p_.geometry.heads);
+      }
       pin(drawn);
     }
     return drawn;

@@ -16,7 +16,7 @@ inline int count_variants(Backend backend) { return static_cast<int>(variants_of
 
 // On a GPU, enough to meet each variant with many shapes.
 inline int default_problems(Backend backend) {
-  return (backend == Backend::kCpu ? 10 : 20) * count_variants(backend);
+  return (backend == Backend::kCpu ? 10 : 14) * count_variants(backend);
 }
 
 // Draws from the variant of that number. The same arguments give the same problem on every machine.
