@@ -9,7 +9,7 @@
 #ifndef FULMEN_ASCEND_H_
 #define FULMEN_ASCEND_H_
 
-#include "fulmen/fulmen.h"
+#include "fulmen/tensor.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,12 +22,6 @@ typedef enum fulmen_ascend_status {
   FULMEN_ASCEND_INVALID_ARGUMENT = 161002,
   FULMEN_ASCEND_RUNTIME_ERROR = 361001
 } fulmen_ascend_status;
-
-/* Absent if zeroed. `layout.unaligned` is not read. */
-typedef struct fulmen_tensor {
-  fulmen_layout layout;
-  void* data;
-} fulmen_tensor;
 
 /* On the host. Absent if zeroed. */
 typedef struct fulmen_integers {

@@ -214,10 +214,4 @@ struct Widen {
   }
 };
 
-// clang-format off
-#define FULMEN_CHORES(X)                                                                           \
-  X(Copy) X(Upload) X(FindSequences) X(MoveStatistics) X(JoinRanges) X(MarkDropped)                \
-  X(FindKeyRanges) X(InvertMask) X(FindKept) X(MoveBlocks) X(Widen)
-// clang-format on
-
 }  // namespace fulmen::compat

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/grid.cuh"
-#include "compat/ascend_chores.h"
+#include "compat/all_chores.h"
 
 namespace fulmen::compat {
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "call.hpp"
+#include "fmha.hpp"
 #include "fulmen/fulmen.h"
 #include "status.hpp"
 
@@ -75,6 +76,8 @@ void define(nb::module_& module) {
   module.def("build_tile_map", build_tile_map);
   module.def("dropout_pattern", dropout_pattern, nb::arg().noconvert(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("fmha_varlen_plan", fmha_varlen_plan);
+  module.def("fmha_varlen", fmha_varlen);
   module.def("version", fulmen_version);
   module.def("system_report", system_report);
   module.def("add_nvrtc_folder", add_nvrtc_folder);

@@ -56,6 +56,19 @@ def dropout_pattern(
 ) -> None:
     """Fill `kept`, a compact uint8 array of (queries, keys)."""
 
+def fmha_varlen_plan(tensors: dict[str, Any], num_qo_heads: int, causal: bool, /) -> None:
+    """`tensors` has fields of fulmen_fmha_call, and flashinfer.h gives the rules."""
+
+def fmha_varlen(
+    tensors: dict[str, Any],
+    causal: bool,
+    score_scale: float,
+    output_scale: float,
+    may_overwrite: bool,
+    threads: int,
+    allocate: Callable[[Any, int], Any],
+    /,
+) -> None: ...
 def version() -> str: ...
 def system_report() -> str: ...
 def kernel_cache_folder() -> bytes: ...

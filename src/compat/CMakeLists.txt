@@ -8,4 +8,8 @@ target_link_libraries(fulmen_job PRIVATE fulmen_objects)
 
 add_library(fulmen_ascend OBJECT ascend/api.cpp ascend/request.cpp ascend/translate.cpp)
 target_link_libraries(fulmen_ascend PRIVATE fulmen_objects)
-target_link_libraries(fulmen PRIVATE fulmen_ascend fulmen_job)
+
+add_library(fulmen_flashinfer OBJECT flashinfer.cpp)
+target_link_libraries(fulmen_flashinfer PRIVATE fulmen_objects)
+
+target_link_libraries(fulmen PRIVATE fulmen_ascend fulmen_flashinfer fulmen_job)

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "compat/ascend_chores.h"
-#include "fulmen/ascend.h"
+#include "compat/all_chores.h"
+#include "fulmen/tensor.h"
 #include "gpu/compiler.hpp"
 #include "problem/error.hpp"
 

@@ -5,9 +5,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fulmen.compat import flash_attn, flash_attn_3, mindspore, paddle, sdpa, torch_npu
+    from fulmen.compat import (
+        flash_attn,
+        flash_attn_3,
+        flashinfer,
+        mindspore,
+        paddle,
+        sdpa,
+        torch_npu,
+    )
 
-__all__ = ["flash_attn", "flash_attn_3", "mindspore", "paddle", "sdpa", "torch_npu"]
+__all__ = ["flash_attn", "flash_attn_3", "flashinfer", "mindspore", "paddle", "sdpa", "torch_npu"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compat/job.hpp"
+#include "fulmen/ascend.h"
 
 namespace fulmen::compat::ascend {
 

@@ -85,6 +85,7 @@ Values Buffer::values() {
     uint32_t bits = 0;
     std::memcpy(&bits, &bytes_[at], bytes_of(dtype_));
     result.push_back(dtype_ == FULMEN_FLOAT32 ? std::bit_cast<float>(bits)
+                     : dtype_ == FULMEN_INT32 ? static_cast<double>(static_cast<int32_t>(bits))
                                               : conformance::decode(dtype_, bits));
   }
   return result;

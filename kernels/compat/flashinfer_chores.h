@@ -1,0 +1,259 @@
+// The chores that write and follow FlashInfer's work list.
+#pragma once
+
+#include "common/element.h"
+#include "common/geometry.h"
+#include "compat/chores.h"
+
+namespace fulmen::compat {
+
+constexpr int32_t kItemQueries = 256;
+constexpr int32_t kMostWorkers = 256;
+
+// The values may be anything.
+struct WorkList {
+  int32_t* starts;  // Of each worker's items, and then their end.
+  int32_t* tiles;
+  int32_t* heads;
+  int32_t* requests;
+  int32_t workers;
+  int32_t capacity;
+
+  FULMEN_INLINE bool has_overflowed() const { return starts[workers] > capacity; }
+};
+
+FULMEN_INLINE int32_t tiles_of(const Packing& queries, int32_t request) {
+  return ceil_div(queries.tokens_of(request).size(), kItemQueries);
+}
+
+// Each choice depends on all earlier ones, so one thread does everything.
+struct DealItems {
+  struct Load {
+    float cost;
+    int32_t worker;
+  };
+
+  // A tournament: node n holds the lesser of nodes 2 n and 2 n + 1, and the workers are the leaves.
+  struct Room {
+    Load nodes[2 * kMostWorkers];
+    int32_t next[kMostWorkers];  // Where each worker's next item goes.
+  };
+
+  WorkList list;
+  Packing queries;
+  Packing keys;
+  int32_t heads;
+  bool causal;
+
+  FULMEN_INLINE static int64_t count() { return 1; }
+  FULMEN_INLINE void operator()(int64_t /*index*/) const {
+    int64_t tiles = 0;
+    for (int32_t n = 0; n < queries.sequences; ++n) tiles += tiles_of(queries, n);
+    for (int32_t worker = 0; worker <= list.workers; ++worker) list.starts[worker] = 0;
+    if (tiles == 0) return;
+    if (heads > list.capacity / tiles) {
+      list.starts[list.workers] = list.capacity + 1;
+      return;
+    }
+#ifdef __CUDACC_RTC__
+    __shared__  // The driver would reserve a stack of this size for every thread of the GPU.
+#endif
+        Room room;
+    deal(room, false);
+    for (int32_t worker = 0; worker < list.workers; ++worker) {
+      list.starts[worker + 1] = list.starts[worker] + room.next[worker];
+    }
+    deal(room, true);
+  }
+
+  FULMEN_INLINE static Load least(Load a, Load b) {
+    return a.cost < b.cost || (a.cost == b.cost && a.worker < b.worker) ? a : b;
+  }
+
+  // Unless it writes, it counts each worker's items.
+  FULMEN_INLINE void deal(Room& room, bool writes) const {
+    for (int32_t worker = 0; worker < kMostWorkers; ++worker) {
+      const bool exists = worker < list.workers;
+      room.nodes[kMostWorkers + worker] = {exists ? 0.0F : 0x1p127F, worker};
+      room.next[worker] = exists ? list.starts[worker] : 0;
+    }
+    for (int64_t n = kMostWorkers - 1; n > 0; --n) {
+      room.nodes[n] = least(room.nodes[2 * n], room.nodes[2 * n + 1]);
+    }
+    for (int32_t head = 0; head < heads; ++head) {
+      for (int32_t request = 0; request < queries.sequences; ++request) {
+        int32_t cost = keys.tokens_of(request).size();
+        for (int32_t tile = tiles_of(queries, request) - 1; tile >= 0; --tile) {
+          const int32_t at = room.next[charge_the_least(room, cost)]++;
+          if (causal) cost -= kItemQueries;
+          if (!writes) continue;
+          list.tiles[at] = tile;
+          list.heads[at] = head;
+          list.requests[at] = request;
+        }
+      }
+    }
+  }
+
+  FULMEN_INLINE static int32_t charge_the_least(Room& room, int32_t cost) {
+    const Load chosen = room.nodes[1];
+    Load load{chosen.cost + static_cast<float>(cost), chosen.worker};
+    for (int32_t n = kMostWorkers + chosen.worker; n > 1; n /= 2) {
+      room.nodes[n] = load;
+      load = least(load, room.nodes[n ^ 1]);
+    }
+    room.nodes[1] = load;
+    return chosen.worker;
+  }
+};
+
+// Which items a list holds. A tile has a slot, as in geometry.h, and a slot has a word for each
+// head and one for any.
+struct Marks {
+  int32_t* words;
+  int32_t heads;
+
+  FULMEN_INLINE int32_t& of(int32_t slot, int32_t head) const {
+    return words[slot * (heads + int64_t{1}) + head];
+  }
+  FULMEN_INLINE int32_t& any_of(int32_t slot) const { return of(slot, heads); }
+};
+
+// The marks start at 0. Threads that write to one word write the same value.
+struct MarkItems {
+  static constexpr int32_t kLanes = 64;  // That share a worker's items.
+
+  WorkList list;
+  Packing queries;
+  Marks marks;
+  int32_t* status;
+  int32_t status_bit;
+
+  FULMEN_INLINE bool is_sound(int32_t worker) const {
+    const int32_t begin = list.starts[worker];
+    const int32_t end = list.starts[worker + 1];
+    return 0 <= begin && begin <= end && end <= list.capacity;
+  }
+  FULMEN_INLINE bool exists(int32_t at) const {
+    return Span{0, queries.sequences}.contains(list.requests[at]) &&
+           Span{0, marks.heads}.contains(list.heads[at]) &&
+           Span{0, tiles_of(queries, list.requests[at])}.contains(list.tiles[at]);
+  }
+
+  FULMEN_INLINE int64_t count() const { return int64_t{list.workers} * kLanes; }
+  FULMEN_INLINE void operator()(int64_t index) const {
+    if (list.has_overflowed()) return;
+    const auto lane = static_cast<int32_t>(take_digit(index, int64_t{kLanes}));
+    const auto worker = static_cast<int32_t>(index);
+    if (!is_sound(worker)) return report();
+    for (int32_t at = list.starts[worker] + lane; at < list.starts[worker + 1]; at += kLanes) {
+      if (!exists(at)) {
+        report();
+        continue;
+      }
+      const int32_t request = list.requests[at];
+      const int32_t slot =
+          first_slot(queries.start(request), request, kItemQueries) + list.tiles[at];
+      marks.of(slot, list.heads[at]) = marks.any_of(slot) = 1;
+    }
+  }
+
+  FULMEN_INLINE void report() const {
+    if (status) *status |= status_bit;
+  }
+};
+
+// Gives each token its slot, and key_ranges that are empty unless its tile is listed for some head.
+struct FindListedTokens {
+  static constexpr int32_t kNoHead = -1;
+  static constexpr int32_t kEveryHead = -2;
+
+  WorkList list;
+  Packing queries;
+  Marks marks;
+  int32_t* slots;
+  int32_t* ranges;
+  int32_t keys;
+
+  FULMEN_INLINE int32_t slot_of(int32_t token) const {
+    if (queries.sequences == 0) return kNoHead;
+    const int32_t request = sequence_at(queries, token);
+    const Span own = queries.tokens_of(request);
+    if (!own.contains(token)) return kNoHead;
+    if (list.has_overflowed()) return kEveryHead;
+    const int32_t slot =
+        first_slot(own.begin, request, kItemQueries) + (token - own.begin) / kItemQueries;
+    return marks.any_of(slot) != 0 ? slot : kNoHead;
+  }
+
+  FULMEN_INLINE int64_t count() const { return queries.tokens; }
+  FULMEN_INLINE void operator()(int64_t token) const {
+    slots[token] = slot_of(static_cast<int32_t>(token));
+    ranges[2 * token] = 0;
+    ranges[2 * token + 1] = slots[token] == kNoHead ? 0 : keys;
+  }
+};
+
+// Takes the listed rows from a compact [tokens, heads, to.dim] to the caller's tensor.
+struct DeliverRows {
+  enum class Way { kVectors, kHalves, kFromFloats };
+
+  const void* from;
+  Rows to;
+  Element element;  // Of `to`.
+  Way way;
+  float factor;  // With kFromFloats.
+  int32_t tokens;
+  const int32_t* slots;  // If null, every row is listed.
+  Marks marks;
+
+  FULMEN_INLINE int32_t width() const { return way == Way::kVectors ? 16 / bytes_of(element) : 1; }
+  FULMEN_INLINE int64_t count() const { return int64_t{tokens} * marks.heads * (to.dim / width()); }
+  FULMEN_INLINE void operator()(int64_t index) const {
+    int64_t token = index;
+    const int64_t column = take_digit(token, int64_t{to.dim / width()}) * width();
+    const auto head = static_cast<int32_t>(take_digit(token, int64_t{marks.heads}));
+    const int32_t slot = slots ? slots[token] : FindListedTokens::kEveryHead;
+    if (slot == FindListedTokens::kNoHead || (slot >= 0 && marks.of(slot, head) == 0)) return;
+
+    const int64_t at = token * to.token_stride + head * to.head_stride + column * to.dim_stride;
+    void* target = static_cast<char*>(to.data) + at * bytes_of(element);
+    if (way == Way::kVectors) {
+      *static_cast<Copy::Vector*>(target) = static_cast<const Copy::Vector*>(from)[index];
+    } else if (way == Way::kHalves) {
+      *static_cast<uint16_t*>(target) = static_cast<const uint16_t*>(from)[index];
+    } else {
+      store(target, static_cast<const float*>(from)[index] * factor);
+    }
+  }
+
+  FULMEN_INLINE void store(void* target, float value) const {
+    if (element == Element::kFloat32) {
+      *static_cast<float*>(target) = value;
+      return;
+    }
+    const union {
+      float value;
+      uint32_t bits;
+    } both{value};
+    const uint32_t size = both.bits & 0x7fffffff;
+    const uint32_t rounded = size > 0x7f800000               ? 0x7fff
+                             : element == Element::kBfloat16 ? shift_to_nearest(size, 16)
+                                                             : float16_of(size);
+    *static_cast<uint16_t*>(target) = static_cast<uint16_t>((both.bits >> 16 & 0x8000) | rounded);
+  }
+
+  // Ties go to even.
+  FULMEN_INLINE static uint32_t shift_to_nearest(uint32_t bits, uint32_t shift) {
+    return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+  }
+
+  // Of a positive float32. The biases of their exponents differ by 112.
+  FULMEN_INLINE static uint32_t float16_of(uint32_t bits) {
+    const uint32_t exponent = bits >> 23;
+    if (exponent > 112) return lesser(shift_to_nearest(bits - (112 << 23), 13), 0x7c00U);
+    return shift_to_nearest((bits & 0x7fffff) | 0x800000, lesser(126 - exponent, 31U));
+  }
+};
+
+}  // namespace fulmen::compat

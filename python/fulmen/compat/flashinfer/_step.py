@@ -1,0 +1,196 @@
+"""What a plan leaves for the runs of every layer."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fulmen._merge import merge
+from fulmen._operands import Quantized
+from fulmen._plan import Plan, plan
+from fulmen.compat.flashinfer import _positions
+from fulmen.compat.flashinfer._arguments import EIGHT_BIT, Scoring, Shapes, expect
+from fulmen.compat.flashinfer._batch import Batch, zero
+from fulmen.compat.flashinfer._custom_mask import Blocks
+from fulmen.masks import window
+
+LOG2_E = math.log2(math.e)
+_MOST_PLANS = 256  # Every layer may have a scale of its own.
+
+
+class Scales(NamedTuple):
+    scores: float = 1.0
+    out: float = 1.0
+    q: Tensor | None = None
+    """Like the next two, for an 8-bit tensor: one, or one for each of its heads."""
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    shapes: Shapes
+    scoring: Scoring
+    batch: Batch
+    rows: int
+    """Of q."""
+    batch_invariant: bool = False
+    custom_mask: Blocks | None = None
+    _plans: dict[float, Plan] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        device = self.batch.k_offsets.device
+        if self.scoring.positions == "ALIBI":
+            _positions.slopes(self.shapes.heads, device)
+        if self.batch.pages is None:
+            zero(device)
+
+    def results(
+        self, q: Tensor, out: Tensor | None, lse: Tensor | None, return_lse: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Check the caller's buffers, and make those that are missing."""
+        shape = q.shape[0], self.shapes.heads, self.shapes.v_dim
+        if out is None:
+            out = q.new_empty(shape, dtype=self.shapes.out_dtype)
+        else:
+            expect("out", out, shape, self.shapes.out_dtype)
+        if lse is not None:
+            expect("lse", lse, shape[:2], torch.float32)
+        elif return_lse:
+            lse = q.new_empty(shape[:2], dtype=torch.float32)
+        return out, lse
+
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scales: Scales,
+        sinks: Tensor | None,
+        out: Tensor,
+        lse: Tensor | None,
+    ) -> None:
+        """q is (rows, heads, dim). k and v have tokens before heads. The LSE is to base 2."""
+        batch, shapes = self.batch, self.shapes
+        expect("q", q, (self.rows, shapes.heads, shapes.qk_dim), shapes.q_dtype)
+        front = (None,) if batch.pages is None else (None, batch.page_size)
+        for name, x, dim in ("k", k, shapes.qk_dim), ("v", v, shapes.v_dim):
+            expect(
+                f"{name}, with tokens first,", x, (*front, shapes.kv_heads, dim), shapes.kv_dtype
+            )
+        if sinks is not None:
+            expect("sinks", sinks, (shapes.heads,))
+
+        if self.scoring.positions == "ROPE_LLAMA" and self.rows > 0 and batch.requests > 0:
+            if batch.pages is not None:
+                batch, (k, v) = batch.gather(k, v)
+            dtype = torch.bfloat16 if q.dtype in EIGHT_BIT else q.dtype
+            q, k = _decoded(q, scales.q), _decoded(k, scales.k)
+            q, k = _positions.rotate(batch, self.scoring, q, k, dtype)
+            v, scales = _decoded(v, scales.v).to(dtype), Scales(scales.scores, scales.out)
+        self.attend(batch, q, k, v, scales, sinks, out, lse)
+        if lse is not None:
+            lse.mul_(LOG2_E)
+
+    def attend(
+        self,
+        batch: Batch,
+        q: Tensor | tuple[Tensor, Tensor],
+        k: Tensor | tuple[Tensor, Tensor],
+        v: Tensor,
+        scales: Scales,
+        sinks: Tensor | None,
+        out: Tensor,
+        lse: Tensor | None,
+    ) -> None:
+        """The LSE is natural."""
+        device = out.device.type
+        if torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.attend(batch, q, k, v, scales, sinks, out, lse)
+
+        q_dtype = q.dtype if isinstance(q, Tensor) else q[0].dtype
+        is_direct = out.dtype not in EIGHT_BIT and (q_dtype in EIGHT_BIT or out.dtype == q_dtype)
+        is_direct = is_direct or out.dtype == torch.float32
+        wide = out if is_direct else out.new_empty(out.shape, dtype=torch.float32)
+        v_scales, factor = scales.v, scales.out
+        if v.dtype in EIGHT_BIT and factor != 1:
+            v_scales = factor if v_scales is None else factor * v_scales  # type: ignore[assignment]
+            factor = 1.0
+        as_cache = batch.pages is None and v.dtype != q_dtype
+        if as_cache and isinstance(k, Tensor):
+            k, v = k[None], v[None]
+
+        # ALiBi moves each request's scores by a constant of its own, which a sink cannot follow.
+        has_alibi = self.scoring.positions == "ALIBI" and batch.requests > 0
+        late_sinks, sinks = (sinks, None) if has_alibi else (None, sinks)
+        if late_sinks is not None and lse is None:
+            lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+        self._plan(batch, scales.scores, as_cache).run(
+            _quantized(_by_request(batch, q), scales.q),
+            _quantized(k, scales.k),
+            _quantized(v, v_scales),
+            sinks=sinks,
+            out=_by_request(batch, wide),
+            lse=None if lse is None else _by_request(batch, lse).mT,
+        )
+        if has_alibi and lse is not None:
+            lse += _positions.alibi_constants(batch, self.shapes.heads, self._is_causal(), len(lse))
+            if late_sinks is not None:
+                _add_sinks(wide, lse, late_sinks)
+        if factor != 1:
+            wide *= factor
+        if out.dtype in EIGHT_BIT:
+            wide.clamp_(-torch.finfo(out.dtype).max, torch.finfo(out.dtype).max)
+        if not is_direct:
+            out.copy_(wide)
+        return None
+
+    def _is_causal(self) -> bool:
+        return self.scoring.right == 0 and self.custom_mask is None
+
+    def _plan(self, batch: Batch, factor: float, as_cache: bool) -> Plan:
+        if batch is self.batch and (kept := self._plans.get(factor)) is not None:
+            return kept
+        scoring, options = self.scoring, batch.options(as_cache)
+        if self.custom_mask is None:
+            options["mask"] = window(scoring.left, scoring.right)
+        else:
+            options["mask"] = self.custom_mask.mask(scoring.left)
+        # A tensor that follows from the lengths serves only this run.
+        is_derived = batch is not self.batch or (as_cache and batch.k_lengths is not None)
+        if scoring.positions == "ALIBI":
+            options["alibi"] = _positions.alibi(batch, self.shapes.heads, self._is_causal())
+            is_derived = is_derived or not self._is_causal()
+        scale = factor * (self.shapes.qk_dim**-0.5 if scoring.scale is None else scoring.scale)
+        made = plan(
+            scale=scale, softcap=scoring.softcap, batch_invariant=self.batch_invariant, **options
+        )
+        if not is_derived and len(self._plans) < _MOST_PLANS:
+            self._plans[factor] = made
+        return made
+
+
+def _by_request(batch: Batch, rows: Any) -> Any:
+    if batch.q_offsets is not None:
+        return rows
+    if isinstance(rows, tuple):
+        return tuple(_by_request(batch, part) for part in rows)
+    return rows.view(batch.requests, batch.queries, *rows.shape[1:])
+
+
+def _quantized(codes: Any, scales: Tensor | float | None) -> Any:
+    return codes if scales is None else Quantized(codes, scales)
+
+
+def _decoded(codes: Tensor, scales: Tensor | None) -> Tensor:
+    return codes if scales is None else codes.float() * scales[:, None]
+
+
+def _add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
+    alone = out.new_zeros(()).expand_as(out), sinks.float().expand_as(lse).T
+    merged = merge([(out, lse.T), alone])
+    out.copy_(merged[0])
+    lse.copy_(merged[1].T)

@@ -1,0 +1,560 @@
+"""FlashInfer's wrappers, against its formula in fp64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from conftest import HAS_GPU
+from flashinfer_formula import DIM, HEADS, KV_HEADS, PAGE, Requests, offsets_of
+from fulmen.compat import flashinfer
+from harness import capture, int32, poisoned_allocations, randn
+
+Ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper
+Paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+Decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+Latent = flashinfer.mla.BatchMLAPagedAttentionWrapper
+
+KINDS = Ragged, Paged, Decode
+E4M3 = torch.float8_e4m3fn
+SHAPE = HEADS, KV_HEADS, DIM
+# One request has no queries, one no keys, and one more queries than keys.
+QUERIES, KEYS = [70, 0, 3, 9, 1], [530, 5, 0, 6, 16]
+
+
+@pytest.fixture(params=["cpu", *["cuda"] * HAS_GPU])
+def device(request):
+    """The front end is the same over every family of kernels."""
+    return request.param
+
+
+def workspace(device="cpu"):
+    return torch.empty(16, dtype=torch.uint8, device=device)
+
+
+def requests_for(kind, device="cpu", **options):
+    return Requests(device, [1] * len(KEYS) if kind is Decode else QUERIES, KEYS, **options)
+
+
+def plan(wrapper, r, **options):
+    shape = r.q.shape[1], r.k.shape[1], r.q.shape[2]
+    if isinstance(wrapper, Ragged):
+        wrapper.plan(r.qo_indptr, r.kv_indptr, *shape, **r.types, **options)
+    elif isinstance(wrapper, Paged):
+        wrapper.plan(r.qo_indptr, *r.table, *shape, r.page_size, **r.types, **options)
+    else:
+        wrapper.plan(*r.table, *shape, r.page_size, **r.types, **options)
+    return wrapper
+
+
+def planned(kind, r, **options):
+    return plan(kind(workspace(r.device)), r, **options)
+
+
+def operands(wrapper, r):
+    return (r.q, r.k, r.v) if isinstance(wrapper, Ragged) else (r.q, r.pools())
+
+
+def run(wrapper, r, *args, **options):
+    given = operands(wrapper, r)
+    with poisoned_allocations():
+        return wrapper.run(*given, *args, return_lse=True, **options)
+
+
+def try_options(kind, device, options):
+    r = requests_for(kind, device)
+    if kind is Decode:
+        options = {name: x for name, x in options.items() if name != "causal"}
+    r.check(*run(planned(kind, r, **options), r), **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "sm_scale": 0.2},
+        {"window_left": 4},
+        {"causal": True, "pos_encoding_mode": "ALIBI"},
+        {"pos_encoding_mode": "ALIBI", "window_left": 40},
+        {"causal": True, "pos_encoding_mode": "ROPE_LLAMA", "rope_scale": 2, "rope_theta": 500},
+    ],
+    ids=str,
+)
+def test_options(kind, device, options):
+    try_options(kind, device, options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mode", ["NONE", "ROPE_LLAMA", "ALIBI"])
+def test_soft_cap(kind, mode):
+    try_options(kind, "cpu", {"logits_soft_cap": 1.5, "pos_encoding_mode": mode})
+
+
+def test_positional_orders():
+    r = Requests("cpu", [2, 2], [9, 30], dtype=torch.float16)
+    ragged, paged, decode = (kind(workspace()) for kind in KINDS)
+    front = None, None, None, True, "ROPE_LLAMA", False
+
+    ragged.plan(r.qo_indptr, r.kv_indptr, *SHAPE, *front, 7, 3.0, 0.3, 2.0, 50.0)
+    paged.begin_forward(r.qo_indptr, *r.table, *SHAPE, PAGE, *front, 0.3, 7, 3.0, 2.0, 50.0)
+    decode.plan(
+        *r.table, *SHAPE, PAGE, "ROPE_LLAMA", 7, 3.0, None, None, None, "float16", 0.3, 2.0, 50.0,
+        True, None, None, None, False, 2,
+    )  # fmt: skip
+
+    for wrapper in ragged, paged, decode:
+        r.check(
+            *wrapper.run_return_lse(*operands(wrapper, r)), precision=torch.float16, causal=True,
+            pos_encoding_mode="ROPE_LLAMA", window_left=7, logits_soft_cap=3, sm_scale=0.3,
+            rope_scale=2, rope_theta=50,
+        )  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_older_calls_restate_the_options(kind):
+    r = requests_for(kind)
+    wrapper = planned(kind, r)
+    options = {"sm_scale": 0.3, "window_left": 5} | ({} if kind is Decode else {"causal": True})
+
+    r.check(*wrapper.forward_return_lse(*operands(wrapper, r), **options), **options)
+    r.check(wrapper.forward(*operands(wrapper, r)))
+    wrapper.end_forward()
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+@pytest.mark.parametrize("page_size", [1, 3])
+def test_layouts(device, layout, page_size):
+    r = requests_for(Paged, device, page_size=page_size)
+    k, v, pools = r.k, r.v, torch.stack(r.pools(), 1)
+    if layout == "HND":
+        k, v, pools = (x.transpose(-3, -2).contiguous() for x in (k, v, pools))
+    if page_size == 1:
+        pools = pools.squeeze(2 if layout == "NHD" else 3)
+    paged = plan(Paged(workspace(device), layout), r)
+
+    r.check(plan(Ragged(workspace(device), layout), r).run(r.q, k, v))
+    r.check(paged.run(r.q, pools))
+    r.check(paged.run(r.q, pools.unbind(1)))
+
+
+@pytest.mark.parametrize("kind", [Ragged, Paged])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_custom_mask_replaces_causal_and_keeps_the_window(kind, device, is_packed):
+    r = requests_for(kind, device)
+    masks = {"custom_mask": r.draw_mask()}
+    if is_packed:
+        bits = np.concatenate([np.packbits(mask.numpy(), bitorder="little") for mask in r.masks])
+        masks = {"custom_mask": ~masks["custom_mask"], "packed_custom_mask": torch.tensor(bits)}
+
+    wrapper = planned(kind, r, causal=True, window_left=500, **masks)
+
+    r.check(*run(wrapper, r), window_left=500)
+
+
+def test_a_custom_mask_shows_later_keys_to_alibi():
+    r = requests_for(Paged)
+    wrapper = planned(Paged, r, causal=True, custom_mask=r.draw_mask(), pos_encoding_mode="ALIBI")
+
+    r.check(*run(wrapper, r), pos_encoding_mode="ALIBI")
+
+
+@pytest.mark.parametrize("kind", [Paged, Decode])
+@pytest.mark.parametrize("mode", ["NONE", "ALIBI"])
+def test_sinks(kind, mode):
+    r = Requests("cpu", [1, 1, 1], [7, 0, 12])
+    sinks = torch.linspace(-1, 3, HEADS)
+    wrapper = planned(kind, r, pos_encoding_mode=mode)
+
+    r.check(*run(wrapper, r, sinks=sinks), sinks=sinks, pos_encoding_mode=mode)
+    r.check(wrapper.run(r.q, r.pools(), sinks=sinks), sinks=sinks, pos_encoding_mode=mode)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, E4M3])
+def test_scales_differ_by_layer(kind, device, kv_dtype):
+    r = requests_for(kind, device, kv_dtype=kv_dtype)
+    wrapper = planned(kind, r)
+    on_device = torch.tensor([0.5], device=device)
+
+    for k_scale, v_scale in (0.5, 3), (0.5, 0.3), (0.5, None), (1.5, 2), (on_device, on_device):
+        results = run(wrapper, r, q_scale=2, k_scale=k_scale, v_scale=v_scale)
+        r.check(*results, sm_scale=float(k_scale) / 4, v_scale=float(v_scale or 1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("mode", ["NONE", "ROPE_LLAMA"])
+def test_eight_bit_queries_with_scales_by_head(kind, mode):
+    r = requests_for(kind, dtype=E4M3)
+    scales = [2.0 ** (torch.arange(heads) % 3 - 1) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    wrapper = planned(kind, r, o_data_type="bfloat16", pos_encoding_mode=mode)
+
+    results = run(wrapper, r, *scales, v_scale=2)
+
+    r.q, r.k, r.v = (x.float() * s[:, None] for x, s in zip((r.q, r.k, r.v), scales, strict=True))
+    r.check(*results, v_scale=2, pos_encoding_mode=mode)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, torch.float32, E4M3])
+def test_the_type_of_the_output(out_dtype):
+    r = requests_for(Paged)
+
+    out, _ = run(planned(Paged, r, o_data_type=out_dtype), r)
+
+    assert out.dtype == out_dtype
+    r.check(out, precision=E4M3 if out_dtype == E4M3 else torch.bfloat16)
+
+
+def test_narrower_values_and_an_output_scale():
+    r = requests_for(Ragged, dims=(48, 32))
+
+    results = run(planned(Ragged, r, head_dim_vo=32), r, v_scale=2, o_scale=0.3)
+
+    r.check(*results, v_scale=0.6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_callers_buffers_are_filled_under_autocast(kind, device):
+    r = requests_for(kind, device)
+    out = torch.full_like(r.q, math.nan)
+    lse = torch.full(r.q.shape[:2], math.nan, device=device)
+    wrapper = planned(kind, r)
+
+    with torch.autocast(device, torch.float16):
+        assert wrapper.run(*operands(wrapper, r), out=out, lse=lse) is out
+
+    r.check(out, lse)
+
+
+@pytest.mark.parametrize("window_right", [0, 1, -1])
+def test_several_queries_in_decoding(device, window_right):
+    r = Requests(device, [3, 3], [3, 41])
+
+    wrapper = planned(Decode, r, q_len_per_req=3, window_right=window_right)
+
+    r.check(*run(wrapper, r), window_right=window_right)
+    r.check(*run(planned(Decode, r), r, q_len_per_req=3), causal=True)
+
+
+@pytest.mark.parametrize("kind", [Paged, Decode])
+@pytest.mark.parametrize("has_table", [False, True])
+def test_lengths_and_block_tables_win(kind, device, has_table):
+    r = Requests(device, [1, 1, 1], [9, 0, 4])
+    pages = r.table[1].tolist()
+    table = int32([pages[:3], [-1] * 3, [pages[3], -1, -1]], device)
+    indices = table.flatten() * (not has_table)
+    r.table, kept = (offsets_of([3, 3, 3], device), indices, int32([4, 4, 4], device)), r.table
+
+    wrapper = planned(
+        kind, r, seq_lens=int32(r.keys, device), block_tables=table if has_table else None
+    )
+
+    r.table = kept
+    r.check(*run(wrapper, r))
+
+
+def test_offsets_count_elements_for_cudnn(device):
+    r = Requests(device, [2, 3], [5, 4])
+
+    def spread(rows, first, gap):
+        padding = torch.full_like(rows[:1], math.nan).expand(gap, -1, -1)
+        return torch.cat([rows[:first], padding, rows[first:]])
+
+    wrapper = Ragged(workspace(device), backend="cudnn")
+    wrapper.plan(
+        int32([0, 3, 6], device) * HEADS * DIM, int32([0, 7, 11], device) * KV_HEADS * DIM, *SHAPE,
+        seq_lens=int32(r.keys, device), seq_lens_q=int32(r.queries, device),
+        v_indptr=r.kv_indptr * KV_HEADS * DIM, o_indptr=r.qo_indptr * HEADS * DIM,
+        max_token_per_sequence=3, max_sequence_kv=5, **r.types,
+    )  # fmt: skip
+    r.check(wrapper.run(spread(r.q, 2, 1), spread(r.k, 5, 2), r.v))
+
+    wrapper = Paged(workspace(device), backend="cudnn")
+    wrapper.plan(r.qo_indptr * HEADS * DIM, *r.table, *SHAPE, PAGE, **r.types)
+    r.check(*run(wrapper, r))
+
+
+@pytest.mark.parametrize("option", [{"fixed_split_size": 4}, {"disable_split_kv": True}])
+def test_a_fixed_split_makes_a_request_independent_of_its_batch(device, option):
+    r = Requests(device, [1] * 9, [3000] + [5] * 8, page_size=16)
+    pools, (indptr, indices, last) = r.pools(), r.table
+    together = planned(Decode, r, **option).run(r.q, pools)
+
+    r.table = indptr[:2], indices, last[:1]
+
+    assert torch.equal(planned(Decode, r, **option).run(r.q[:1], pools), together[:1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, E4M3])
+@pytest.mark.parametrize("mode", ["ROPE_LLAMA", "ALIBI"])
+@pytest.mark.parametrize("count", [0, 2])
+def test_batches_without_keys(kind, kv_dtype, mode, count):
+    r = Requests("cpu", [1] * count, [0] * count, kv_dtype=kv_dtype)
+    mask = {} if kind is Decode else {"custom_mask": torch.zeros(0, dtype=torch.bool)}
+    wrapper = planned(kind, r, pos_encoding_mode=mode, **mask)
+
+    out, lse = wrapper.run(*operands(wrapper, r), return_lse=True)
+
+    assert torch.equal(out, torch.zeros(count, HEADS, DIM))
+    assert torch.equal(lse, torch.full((count, HEADS), -math.inf))
+
+
+def for_graphs(kind, device, requests=3):
+    def buffer(count):
+        return torch.full((count,), -7, dtype=torch.int32, device=device)
+
+    table = buffer(requests + 1), buffer(200), buffer(requests)
+    mask = torch.empty(4096, dtype=torch.uint8, device=device), buffer(requests + 1)
+    if kind is Decode:
+        return flashinfer.CUDAGraphBatchDecodeWithPagedKVCacheWrapper(workspace(device), *table)
+    table = table[:1] if kind is Ragged else table
+    return kind(workspace(device), "NHD", True, buffer(requests + 1), *table, *mask)
+
+
+def replayed(wrapper, device, given):
+    """On the CPU, the first plan's run stands for a graph: it too sees only tensors in place."""
+    if device == "cuda":
+        graph, results = capture(lambda: wrapper.run(*given, return_lse=True))
+        return lambda: (graph.replay(), results)[1]
+    stale = object.__new__(type(wrapper))
+    vars(stale).update(vars(wrapper))
+    for _ in range(3):
+        stale.run(*given, return_lse=True)
+    return lambda: stale.run(*given, return_lse=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("feature", ["NONE", "ALIBI", "ROPE_LLAMA", "mask"])
+def test_a_graph_follows_later_plans(kind, device, feature):
+    options = {} if feature == "mask" else {"pos_encoding_mode": feature}
+    wrapper = for_graphs(kind, device)
+    first, later = (
+        Requests(device, [1] * 3 if kind is Decode else queries, keys, seed=seed)
+        for seed, (queries, keys) in enumerate([([20] * 3, [4, 4, 4]), ([2, 40, 0], [33, 600, 1])])
+    )
+
+    def plan_for(r):
+        has_mask = feature == "mask" and kind is not Decode
+        plan(wrapper, r, custom_mask=r.draw_mask()) if has_mask else plan(wrapper, r, **options)
+
+    plan_for(first)
+    q, keys = torch.zeros_like(first.q), operands(wrapper, later)[1:]
+    replay = replayed(wrapper, device, (q, *keys))
+    plan_for(later)
+    rows = len(later.q)
+    q[:rows] = later.q
+
+    later.check(*[result[:rows] for result in replay()], **options)
+
+
+def test_the_fast_plan_reads_the_callers_buffers(device):
+    first, later = (Requests(device, [1, 1], keys) for keys in ([4, 4], [30, 7]))
+    buffers = [torch.zeros_like(x) for x in later.table]
+    wrapper = Decode(workspace(device), "NHD", True, True, *buffers)
+    plan(wrapper, first)
+    for buffer, values in zip(buffers, later.table, strict=True):
+        buffer.copy_(values)
+    plain = planned(Decode, first)
+
+    flashinfer.fast_decode_plan(wrapper, *first.table, *SHAPE, PAGE, window_left=9)
+    flashinfer.fast_decode_plan(plain, *later.table, *SHAPE, PAGE)
+
+    later.check(*run(wrapper, later), window_left=9)
+    later.check(*run(plain, later))
+
+
+def test_a_plan_that_breaks_a_graphs_limits_changes_nothing():
+    first = Requests("cpu", [2, 2, 2], [5, 6, 7])
+    wrapper = plan(for_graphs(Paged, "cpu"), first, custom_mask=first.draw_mask())
+
+    for queries, keys, cause in [
+        ([2, 2], [5, 6], "batch size is 2"),
+        ([3, 2, 2], [5, 6, 7], "6 rows are the limit"),
+        ([2, 2, 2], [900, 6, 7], "holds only 200"),
+    ]:
+        r = Requests("cpu", queries, keys, seed=1)
+        with pytest.raises(ValueError, match=cause):
+            plan(wrapper, r, custom_mask=r.draw_mask())
+    first.check(*run(wrapper, first))
+
+    r = Requests("cpu", [60, 1, 1], [600, 1, 1])
+    with pytest.raises(ValueError, match="custom_mask_buf of 4502 bytes"):
+        plan(for_graphs(Ragged, "cpu"), r, custom_mask=r.draw_mask())
+    with pytest.raises(ValueError, match="q_len_per_req is 2"):
+        plan(plan(for_graphs(Decode, "cpu"), first), first, q_len_per_req=2)
+    with pytest.raises(ValueError, match="qo_indptr_buf must be a tensor"):
+        Ragged(workspace(), use_cuda_graph=True)
+
+
+def latent(device="cpu", queries=(3, 1, 2), rotary=64, **options):
+    dims = (512 + rotary, 512)
+    r = Requests(device, list(queries), [70, 5, 0], heads=(16, 1), dims=dims, **options)
+    r.v = r.k[..., :512]
+    pool = r.in_pages(r.k)[:, :, 0]
+    return r, (r.q[..., :512], r.q[..., 512:], pool[..., :512], pool[..., 512:])
+
+
+def planned_latent(r, causal=True):
+    wrapper = Latent(workspace(r.device))
+    lengths, rotary = int32(r.keys, r.device), r.q.shape[2] - 512
+    wrapper.plan(
+        r.qo_indptr, *r.table[:2], lengths, 16, 512, rotary, PAGE, causal, 0.07, *r.types.values()
+    )
+    return wrapper
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_latent_attention(device, causal):
+    r, given = latent(device)
+    wrapper = planned_latent(r, causal)
+
+    out, lse = wrapper.run(*given, return_lse=True)
+    apart = [x.contiguous() for x in given]
+    same, natural = wrapper.run(*apart, return_lse=True, return_lse_base_on_e=True)
+
+    r.check(out, lse, causal=causal, sm_scale=0.07)
+    r.check(same, natural / math.log(2), causal=causal, sm_scale=0.07)
+
+
+def test_latent_attention_without_a_rotary_part():
+    r, given = latent(rotary=0)
+
+    r.check(*planned_latent(r).run(*given, return_lse=True), causal=True, sm_scale=0.07)
+
+
+def test_latent_attention_over_eight_bits():
+    r, given = latent(kv_dtype=E4M3)
+    wrapper, codes = planned_latent(r), r.k.float()
+    by_token = 2.0 ** (torch.arange(75 * 4) % 3 - 1).view(75, 4)
+    tokens = {"ckv_scale_arr": r.in_pages(by_token)}, by_token.repeat_interleave(128, 1)[:, None]
+
+    for scales, factor in ({"ckv_scale": 1.0}, 1), ({"ckv_scale": 0.5}, 0.5), tokens:
+        results = wrapper.run(*given, return_lse=True, kpe_scale=2.0, **scales)
+
+        r.v = codes[..., :512] * factor
+        r.k = torch.cat([r.v, codes[..., 512:] * 2], -1)
+        r.check(*results, causal=True, sm_scale=0.07)
+
+
+def test_latent_attention_without_a_plan():
+    r, given = latent(queries=(1, 1, 1))
+    rows = r.table[1].split([18, 2, 0])
+    table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+    batch = {"kv_len": int32(r.keys, "cpu"), "page_table": table}
+    wrapper = Latent(workspace(), backend="cutlass")
+
+    codes = wrapper.run(*given, torch.empty(3, 16, 512, dtype=E4M3), o_scale=0.125, **batch)
+
+    r.check(wrapper.run(*given, **batch), sm_scale=192**-0.5)
+    r.check(codes.float() * 0.125, precision=E4M3, sm_scale=192**-0.5)
+
+
+def test_merged_pieces_give_the_whole(device):
+    whole = Requests(device, [40, 2], [90, 0])
+    states = []
+    for piece in slice(0, 50), slice(50, 50), slice(50, 90):
+        r = Requests(device, [40, 2], [piece.stop - piece.start, 0])
+        r.k, r.v = whole.k[piece], whole.v[piece]
+        states.append(run(planned(Ragged, r), r))
+    first, empty, last = states
+
+    whole.check(*flashinfer.merge_state(*first, *last))
+    whole.check(*flashinfer.merge_states(*[torch.stack(x, 1) for x in zip(*states, strict=True)]))
+    for nothing in empty[1], torch.full_like(empty[1], -5e4):
+        v, s = flashinfer.merge_state(first[0][:40], first[1][:40], empty[0][:40], nothing[:40])
+        assert torch.equal(v, first[0][:40])
+        assert s.allclose(first[1][:40], rtol=1e-6)
+
+    v, s = (x.clone() for x in first)
+    chosen = torch.arange(42, device=device) % 2 == 0
+    flashinfer.merge_state_in_place(v, s, *last, chosen)
+    assert torch.equal(v[1::2], first[0][1::2])
+    assert torch.equal(s[1::2], first[1][1::2])
+    flashinfer.merge_state_in_place(v, s, *last, ~chosen)
+    whole.check(v, s)
+
+
+def test_merging_no_states():
+    v, s = flashinfer.merge_states(torch.ones(2, 0, 3, 4), torch.ones(2, 0, 3))
+
+    assert torch.equal(v, torch.zeros(2, 3, 4))
+    assert torch.equal(s, torch.full((2, 3), -math.inf))
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, E4M3])
+def test_appending(device, kv_dtype):
+    r = Requests(device, [6, 0, 2], [9, 3, 2], kv_dtype=kv_dtype)
+    indptr, indices, last = r.table
+    new = [3, 4, 5, 6, 7, 8, 12, 13]
+    old = [x.float().cpu().index_fill(0, torch.tensor(new), 0).to(kv_dtype) for x in (r.k, r.v)]
+    pools = tuple(r.in_pages(x) for x in old)
+    added = [x.float()[[*new, 0]].to(kv_dtype) for x in (r.k, r.v)]
+
+    lengths = flashinfer.get_seq_lens(indptr, last, PAGE)
+    places = flashinfer.get_batch_indices_positions(r.qo_indptr, lengths, 9)
+    flashinfer.append_paged_kv_cache(*added, *places, pools, indices, indptr, last)
+
+    assert [x.tolist() for x in places] == [[0] * 6 + [2, 2, -1], [3, 4, 5, 6, 7, 8, 0, 1, 0]]
+    for found, wanted in zip(pools, r.pools(), strict=True):
+        assert torch.equal(found.view(torch.uint8), wanted.view(torch.uint8))
+
+
+def test_what_is_refused_is_named():
+    r, anything = requests_for(Paged), randn(1)
+    wrapper = planned(Paged, r)
+    attempts = {
+        "jit_args": lambda x: Decode(workspace(), **x),
+        "jit_kwargs": lambda x: Ragged(workspace(), **x),
+        "prefix_len_ptr": lambda x: planned(Ragged, r, **x),
+        "max_item_len_ptr": lambda x: planned(Paged, r, **x),
+        "kv_cache_sf": lambda x: run(wrapper, r, **x),
+        "skip_softmax_threshold_scale_factor": lambda x: run(wrapper, r, **x),
+        "use_fp16_softmax": lambda x: run(wrapper, r, **x),
+        "uses_spcompress": lambda x: run(wrapper, r, **x),
+        "profiler_buffer": lambda x: Latent(workspace()).run(*latent()[1], **x),
+    }
+
+    for name, attempt in attempts.items():
+        with pytest.raises(NotImplementedError, match=name):
+            attempt({name: anything})
+    with pytest.raises(NotImplementedError, match="user kernel code"):
+        run(wrapper, r, anything)
+    with pytest.raises(NotImplementedError, match="q requires a gradient"):
+        wrapper.run(r.q.requires_grad_(), r.pools())
+
+
+def test_bad_arguments_are_named_and_nothing_is_written():
+    r = Requests("cpu", [2, 3], [5, 4])
+    (indptr, indices, last), pools = r.table, r.pools()
+    wrapper, out = planned(Paged, r), torch.ones_like(r.q)
+
+    def plan_with(*table, **options):
+        return lambda: wrapper.plan(*table, *SHAPE, PAGE, **options)
+
+    attempts = {
+        r"qo_indptr\[2\] is 1, after 2": plan_with(int32([0, 2, 1], "cpu"), *r.table),
+        r"kv_indptr is \[2\]": plan_with(r.qo_indptr, indptr[:2], indices, last),
+        "kv_indices has only 2": plan_with(r.qo_indptr, indptr, indices[:2], last),
+        r"last_page_len\[1\] is 5": plan_with(r.qo_indptr, indptr, indices, last + 1),
+        "need 22": plan_with(r.qo_indptr, *r.table, custom_mask=torch.ones(21, dtype=torch.bool)),
+        "pos_encoding_mode": plan_with(r.qo_indptr, *r.table, pos_encoding_mode="ROPE"),
+        "max_sequence_kv is 4": plan_with(r.qo_indptr, *r.table, max_sequence_kv=4),
+        r"q is \[4, 6, 64\]": lambda: wrapper.run(r.q[:4], pools, out=out[:4]),
+        "q is torch.float16": lambda: wrapper.run(r.q.half(), pools, out=out),
+        "with tokens first": lambda: wrapper.run(r.q, [x.mT for x in pools], out=out),
+        "has only the pages": lambda: wrapper.run(r.q, [x[:1] for x in pools], out=out),
+        "window_left is 3": lambda: wrapper.run(r.q, pools, out=out, window_left=3),
+        r"lse is \[6, 5\]": lambda: wrapper.run(r.q, pools, out=out, lse=torch.ones(6, 5)),
+        "k has 8 tokens": lambda: planned(Ragged, r).run(r.q, r.k[:8], r.v[:8], out=out),
+        "kv_layout": lambda: Paged(workspace(), "NDH"),
+    }
+
+    for cause, attempt in attempts.items():
+        with pytest.raises(ValueError, match=cause):
+            attempt()
+    with pytest.raises(RuntimeError, match="call plan"):
+        Decode(workspace()).run(r.q, pools)
+    assert (out == 1).all()
+    r.check(*run(wrapper, r))
