@@ -91,8 +91,11 @@ fulmen_add_emulated_sample(Decode99KB backend=decode device=2 variants=7 problem
 fulmen_add_emulated_sample(Mixed backend=mixed variants=0 problems=15)
 fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 problems=12)
 
-# These two share their kernels. The other tests of compat_test run on the CPU.
+# The two of Paddle share their kernels. The other tests of compat_test run on the CPU.
 add_test(NAME Emulator.Paddle
   COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:compat_test>
           "--gtest_filter=Paddle?.PackedCausal*")
 set_tests_properties(Emulator.Paddle PROPERTIES TIMEOUT 600)
+add_test(NAME Emulator.FlashInfer
+  COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:compat_test> "--gtest_filter=Fmha.*")
+set_tests_properties(Emulator.FlashInfer PROPERTIES TIMEOUT 600)
