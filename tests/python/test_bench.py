@@ -245,8 +245,8 @@ def test_front_ends_are_timed_against_the_native_call(device):
 
     forward, backward = Runner([], device, ["forward", "backward"], 1).fronts(workload)
 
-    for row in forward, backward:
-        assert {name: cell.reason for name, cell in row.cells.items() if cell.reason} == {}
+    for row, missing in (forward, {}), (backward, {"flashinfer": "has no backward pass"}):
+        assert {name: cell.reason for name, cell in row.cells.items() if cell.reason} == missing
         native, front = row.cells["fulmen"], row.cells["compat.fa3"]
         assert front.value == pytest.approx(100 * front.round_seconds[0] / native.round_seconds[0])
 

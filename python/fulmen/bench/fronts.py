@@ -40,6 +40,24 @@ class FlashPrivate(Contender):
         )
 
 
+class FlashInfer(Contender):
+    """The ragged prefill wrapper. Its plan is made outside the timing."""
+
+    name = "flashinfer"
+
+    def forward(self, case: Case, mask: Any) -> Forward:
+        batch, tokens, heads, dim = case.q.shape
+        q, k, v = (x.detach().flatten(0, 1) for x in case.inputs)
+        offsets = torch.arange(batch + 1, dtype=torch.int32, device=case.device) * tokens
+        workspace = torch.empty(128 << 20, dtype=torch.uint8, device=case.device)
+        wrapper = compat.flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace)
+        wrapper.plan(offsets, offsets, heads, k.shape[1], dim, causal=True, q_data_type=case.dtype)
+        return lambda: wrapper.run(q, k, v).view(case.q.shape)
+
+    def backward(self, case: Case, forward: Forward) -> Backward:
+        raise NotImplementedError("has no backward pass")
+
+
 class TorchNpu(Contender):
     name = "torch_npu"
 
@@ -88,6 +106,7 @@ def front_ends() -> list[Contender]:
         FlashAttention("compat.fa2", "fulmen.compat.flash_attn"),
         FlashPrivate(),
         FlashAttention("compat.fa3", "fulmen.compat.flash_attn_3"),
+        FlashInfer(),
         TorchNpu(),
         CompatSdpa(),
         Activated(),
