@@ -26,12 +26,15 @@ struct Allowance {
   double count = 0;
 };
 
-// Whether an fp32 result went through the working type on its way.
-bool has_lost_its_digits(const Values& got, const Sums<double>& exact, fulmen_dtype working) {
+// Whether an fp32 result went through the working type on its way. Only elements tell in which plain
+// attention has more digits: one rounded dS times a power of two has none.
+bool has_lost_its_digits(const Values& got, const Result& result, fulmen_dtype working) {
+  const Sums<double>& exact = result.exact;
   size_t telling = 0;
   for (size_t i = 0; i < got.size(); ++i) {
     if (round_to(working, got[i]) != got[i]) return false;
-    const double lost = std::abs(round_to(working, exact.value[i]) - exact.value[i]);
+    const double plain = result.plain.value[i];
+    const double lost = std::abs(round_to(working, plain) - plain);
     telling += lost > unit_roundoff(working) / 4 * exact.size[i] / 16 + smallest(working) ? 1 : 0;
   }
   return telling >= 512;
@@ -88,7 +91,7 @@ std::string compare(const Result& result, fulmen_dtype working) {
                ", and the floor is ", floor, ": [", i, "] is ", got[i], ", not ", exact.value[i]);
   }
   if (!breach.empty()) return breach;
-  if (dtype == FULMEN_FLOAT32 && working != dtype && has_lost_its_digits(got, exact, working)) {
+  if (dtype == FULMEN_FLOAT32 && working != dtype && has_lost_its_digits(got, result, working)) {
     return concat(name, " is fp32, but has only the digits of ", kTypeNames.at(working));
   }
   const bool is_intact =

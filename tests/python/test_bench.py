@@ -107,7 +107,7 @@ def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
 @pytest.mark.parametrize(
     "name", ["dropout", "learned-bias", "padded-mask", "prefix-docs", "fp8-d128-16k"]
 )
-def test_the_rows_with_features_pass_the_check_at_a_small_size(name, device):
+def test_the_rows_with_features_pass_the_check_at_a_small_size(name, device, backend):
     (w,) = workloads.select([name], "cuda", None)
     smaller = {"batch": min(w.batch, 3), "seq": 150, "heads": [n // 4 for n in w.heads]}
     smaller |= {"docs": w.docs and (40, 3, 107), "prefix": w.prefix // 50, "padded": w.padded // 4}
@@ -116,7 +116,9 @@ def test_the_rows_with_features_pass_the_check_at_a_small_size(name, device):
 
     cells = [row.cells["fulmen"] for row in rows]
     assert [cell.reason for cell in cells] == [None] * (1 if "fp8" in name else 2)
-    assert all(0 < cell.error < TOLERANCE["bf16"] for cell in cells)
+    # FP8 tensor cores take weights that are rounded to e4m3.
+    limit = 2**-4 if "fp8" in name and backend == "hopper" else TOLERANCE["bf16"]
+    assert all(0 < cell.error < limit for cell in cells)
     assert (cells[0].mask_seconds is not None) == (name in ("padded-mask", "prefix-docs"))
 
 

@@ -14,6 +14,7 @@ import fulmen
 from fulmen import Sequences, masks
 from fulmen.masks import _lower
 from harness import assert_accurate, differentiate, random_inputs
+from reference import Terms, band
 
 
 def picture(device, mask, queries, keys, batch=1, **options):
@@ -230,14 +231,15 @@ def test_from_bias_hides_only_what_can_get_no_weight(kind):
 @pytest.mark.parametrize("most_dense", [0, 1 << 22], ids=["blocks", "booleans"])
 def test_from_bias_changes_no_result(device, monkeypatch, most_dense):
     monkeypatch.setattr(_lower, "MOST_DENSE_SCORES", most_dense)
-    q, k, v, _ = random_inputs(device, queries=200, batch=2)
+    inputs = random_inputs(device, queries=200, batch=2)
     real = torch.arange(200, device=device) >= torch.tensor([[0], [150]], device=device)
-    bias = torch.where(real, 0, torch.finfo(q.dtype).min).to(q.dtype)[:, None, None]
+    bias = torch.where(real, 0, torch.finfo(torch.bfloat16).min).bfloat16()[:, None, None]
 
-    for other in masks.causal(), masks.window(None, None):
-        out = fulmen.attention(q, k, v, bias=bias, mask=other & masks.from_bias(bias))
+    for other, right in (masks.causal(), 0), (masks.window(None, None), None):
+        out = fulmen.attention(*inputs[:3], bias=bias, mask=other & masks.from_bias(bias))
 
-        torch.testing.assert_close(out, fulmen.attention(q, k, v, bias=bias, mask=other))
+        visible = band(200, 200, right=right)
+        assert_accurate({"out": out}, *inputs, visible=visible, terms=Terms(bias=bias))
 
 
 def test_a_mask_draws_itself_with_its_share_of_skipped_tiles():

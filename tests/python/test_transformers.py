@@ -82,6 +82,15 @@ def target(device):
     return device, torch.float32 if device == "cpu" else torch.bfloat16
 
 
+def copy_with(model, attention):
+    model = copy.deepcopy(model)
+    # T5's stacks have configs of their own, which transformers 5.17 leaves as they were.
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation(attention)
+    return model
+
+
 def trio(kind, target, **changes):
     """The model with Fulmen, with eager attention in the same type, and with SDPA in fp64.
 
@@ -89,11 +98,8 @@ def trio(kind, target, **changes):
     padding NaN. Only it has a soft cap and sinks, though.
     """
     ours = build(kind, **changes).to(*target)
-    plain = copy.deepcopy(ours)
-    plain.set_attn_implementation("eager")
-    exact = copy.deepcopy(ours).double()
-    exact.set_attn_implementation("eager" if kind in ("gemma2", "gpt_oss") else "sdpa")
-    return ours, plain, exact
+    exact = copy_with(ours, "eager" if kind in ("gemma2", "gpt_oss") else "sdpa").double()
+    return ours, copy_with(ours, "eager"), exact
 
 
 def assert_agrees(ours, plain, exact):
