@@ -2,6 +2,6 @@
 
 import sys
 
-from fulmen.cli import main
+from fulmen._cli import main
 
 sys.exit(main())

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from fulmen import cli
-from fulmen.bench import command, workloads
-from fulmen.bench.case import Case
-from fulmen.bench.check import TOLERANCE, Reference
-from fulmen.bench.contenders import Contender, Fulmen, peers
-from fulmen.bench.results import Cell, Row
-from fulmen.bench.runner import Runner
-from fulmen.bench.workloads import Workload
+from fulmen import _cli
+from fulmen._bench import command, workloads
+from fulmen._bench.case import Case
+from fulmen._bench.check import TOLERANCE, Reference
+from fulmen._bench.contenders import Contender, Fulmen, peers
+from fulmen._bench.results import Cell, Row
+from fulmen._bench.runner import Runner
+from fulmen._bench.workloads import Workload
 
 
 def small(group="cpu", dtype="fp32", **fields):
@@ -236,9 +236,9 @@ def test_a_run_gives_a_table_json_and_a_plot(tmp_path, capsys):
 
 @pytest.mark.usefixtures("small_workloads")
 def test_a_wrong_result_from_fulmen_fails_the_run(monkeypatch, capsys):
-    monkeypatch.setattr("fulmen.bench.contenders.Fulmen", IgnoresTheMask)
+    monkeypatch.setattr("fulmen._bench.contenders.Fulmen", IgnoresTheMask)
 
-    assert cli.main(["bench", "--device=cpu", "--peers=none"]) == 1
+    assert _cli.main(["bench", "--device=cpu", "--peers=none"]) == 1
     assert "WRONG RESULT: out is off" in capsys.readouterr().out
 
 
@@ -293,7 +293,7 @@ def test_memory_counts_temporaries_and_not_results(device):
     ],
 )
 def test_bad_options_are_refused_before_any_work(arguments, message, capsys):
-    assert cli.main(["bench", "--device=cpu", *arguments]) == 2
+    assert _cli.main(["bench", "--device=cpu", *arguments]) == 2
     assert message in capsys.readouterr().err
 
 
@@ -303,7 +303,7 @@ def test_a_missing_package_is_named(monkeypatch, capsys):
         importlib.util, "find_spec", lambda n: None if n == "tqdm" else find_spec(n)
     )
 
-    assert cli.main(["bench"]) == 2
+    assert _cli.main(["bench"]) == 2
     assert "pip install tqdm" in capsys.readouterr().err
 
 
@@ -326,7 +326,7 @@ def test_a_closed_pipe_ends_the_process_quietly(closed_pipe):
 @pytest.mark.usefixtures("small_workloads")
 def test_a_closed_pipe_ends_a_run_and_keeps_what_it_measured(closed_pipe, tmp_path):
     with contextlib.redirect_stdout(closed_pipe):
-        status = cli.main(["bench", "--device=cpu", "--rounds=1", f"--json={tmp_path}/run.json"])
+        status = _cli.main(["bench", "--device=cpu", "--rounds=1", f"--json={tmp_path}/run.json"])
 
     assert status == 141
     assert len(json.loads((tmp_path / "run.json").read_text())["rows"]) == 2

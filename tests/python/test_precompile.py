@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from fulmen import cli
+from fulmen import _cli
 from fulmen._precompile import model, problems
 from harness import run_python
 
@@ -37,7 +37,7 @@ def use_stand_in_compiler(folder, monkeypatch):
 SERVER = """
     import os, sys, torch, transformers
     import fulmen, fulmen.integrations.transformers
-    from fulmen import _core, cli
+    from fulmen import _cli, _core
     sys.path.append({tests!r})
     from harness import batching_config
 
@@ -48,7 +48,7 @@ SERVER = """
     )
     config.save_pretrained(root + "-model")
     options = ["--training", "--cache-dtype=e4m3", *["--arch=9.0"] * (device == "cpu")]
-    assert cli.main(["precompile", root + "-model", *options]) == 0
+    assert _cli.main(["precompile", root + "-model", *options]) == 0
     filled = set(os.listdir(root))
 
     if device == "cpu":
@@ -134,28 +134,28 @@ def test_refusals_name_their_cause(kind, arguments, message, folder, capsys, mon
     if kind is not None:
         transformers.AutoConfig.for_model(kind, num_hidden_layers=1).save_pretrained(folder.parent)
 
-    assert cli.main(["precompile", str(folder.parent), *arguments]) == 1
+    assert _cli.main(["precompile", str(folder.parent), *arguments]) == 1
 
     assert message in capsys.readouterr().err
     assert not folder.exists()
 
 
 def test_a_missing_folder_is_not_taken_for_an_id(folder, capsys):
-    assert cli.main(["precompile", str(folder), "--arch=90"]) == 1
+    assert _cli.main(["precompile", str(folder), "--arch=90"]) == 1
 
     assert f"no file or folder {folder}" in capsys.readouterr().err
 
 
 def test_cache_lists_and_clears_only_its_own_files(folder, capsys):
-    assert cli.main(["cache"]) == 0
+    assert _cli.main(["cache"]) == 0
     assert capsys.readouterr().out == f"0 kernels (0.0 MiB) in {folder}\n"
     others = ["notes.txt", "mine.cubin", f"{ENTRY}.bak", f"inner/{ENTRY}"]
     (folder / "inner").mkdir(parents=True)
     for name in ENTRY, f"{ENTRY}.1a-2b.fulmen-partial", *others:
         (folder / name).write_bytes(bytes(2048))
 
-    assert cli.main(["cache", "list"]) == 0
-    assert cli.main(["cache", "clear"]) == 0
+    assert _cli.main(["cache", "list"]) == 0
+    assert _cli.main(["cache", "clear"]) == 0
 
     assert capsys.readouterr().out.splitlines() == [
         "       2 KiB  forward-bf16-d64",

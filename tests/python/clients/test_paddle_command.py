@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fulmen.cli import main
+from fulmen._cli import main
 from fulmen.compat import _paddle_command
 
 LOADERS = "include/paddle/phi/backends/dynload"

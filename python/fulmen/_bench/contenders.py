@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fulmen
 from fulmen import _core, _request, masks
-from fulmen.bench.case import Case
-from fulmen.bench.check import Pattern
+from fulmen._bench.case import Case
+from fulmen._bench.check import Pattern
 
 Forward = Callable[[], torch.Tensor]
 Backward = Callable[[], Sequence[torch.Tensor]]

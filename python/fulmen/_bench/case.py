@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from fulmen.bench.workloads import DTYPES, Workload
+from fulmen._bench.workloads import DTYPES, Workload
 
 
 class Case:

@@ -1,4 +1,4 @@
-"""The `fulmen` command. The command is public; this module may change."""
+"""The `fulmen` command."""
 
 import argparse
 import os
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from fulmen import _core, _kernel_cache
+from fulmen._bench import command as bench
 from fulmen._precompile import command as precompile
-from fulmen.bench import command as bench
 from fulmen.compat import _paddle_command
 
 

@@ -1,9 +1,9 @@
-"""The benchmark behind `fulmen bench`. The command is public; these modules may change.
+"""The benchmark behind `fulmen bench`.
 
 A script can time a contender of its own by the same method:
 
-    from fulmen.bench.command import main
-    from fulmen.bench.contenders import Contender
+    from fulmen._bench.command import main
+    from fulmen._bench.contenders import Contender
 
     class Mine(Contender):
         name = "mine"

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fulmen.bench.results import Cell, Row
+from fulmen._bench.results import Cell, Row
 
 
 class Table:

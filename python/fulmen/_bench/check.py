@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
-from fulmen.bench.case import Case
+from fulmen._bench.case import Case
 
 # The relative error allowed in any block of rows. It is several times what rounding gives and far
 # less than a lost or repeated tile does. The tests, not this check, measure accuracy.

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fulmen import _core
-from fulmen.bench import report, workloads
-from fulmen.bench.results import Row
+from fulmen._bench import report, workloads
+from fulmen._bench.results import Row
 
 if TYPE_CHECKING:
-    from fulmen.bench.contenders import Contender
-    from fulmen.bench.runner import Runner
+    from fulmen._bench.contenders import Contender
+    from fulmen._bench.runner import Runner
 
 Job = tuple[Callable[[workloads.Workload], list[Row]], workloads.Workload]
 
@@ -88,7 +88,7 @@ def run(options: argparse.Namespace, extra: Sequence["Contender"] = ()) -> int:
         print(f"fulmen bench: {error}", file=sys.stderr)
         return 2
 
-    from fulmen.bench.runner import Runner
+    from fulmen._bench.runner import Runner
 
     runner = Runner(contenders, device, options.passes, options.rounds)
     return _run_jobs(_jobs(runner, chosen, options, device), options, _describe_machine(device))
@@ -131,7 +131,7 @@ def _choose_workloads(options: argparse.Namespace, device: str) -> list[workload
 
 
 def _choose_contenders(names: Sequence[str] | None, device: str) -> list["Contender"]:
-    from fulmen.bench.contenders import Fulmen, peers
+    from fulmen._bench.contenders import Fulmen, peers
 
     known = {peer.name: peer for peer in peers(device)}
     if names is None:
@@ -171,7 +171,7 @@ def _describe_machine(device: str) -> dict[str, str]:
 def _run_jobs(jobs: Sequence[Job], options: argparse.Namespace, machine: dict[str, str]) -> int:
     from tqdm import tqdm
 
-    from fulmen.bench.runner import DeviceLostError
+    from fulmen._bench.runner import DeviceLostError
 
     print("; ".join(f"{name}: {text}" for name, text in machine.items() if name != "fulmen"))
     table = report.Table()

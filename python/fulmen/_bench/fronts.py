@@ -9,8 +9,8 @@ import torch.nn.attention
 import torch.nn.functional as F
 
 from fulmen import compat, integrations
-from fulmen.bench.case import Case
-from fulmen.bench.contenders import Backward, Contender, FlashAttention, Forward, Fulmen
+from fulmen._bench.case import Case
+from fulmen._bench.contenders import Backward, Contender, FlashAttention, Forward, Fulmen
 
 
 class FlashPrivate(Contender):

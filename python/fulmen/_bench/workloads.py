@@ -52,7 +52,7 @@ def load() -> list[Workload]:
     else:
         import tomli as tomllib
 
-    text = resources.files("fulmen.bench").joinpath("workloads.toml").read_text(encoding="utf-8")
+    text = resources.files("fulmen._bench").joinpath("workloads.toml").read_text(encoding="utf-8")
     return [
         Workload(name, group, **fields)
         for group, rows in tomllib.loads(text).items()

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from fulmen.bench.case import Case
-from fulmen.bench.check import Reference, WrongResultError
-from fulmen.bench.contenders import Contender, Forward
-from fulmen.bench.fronts import front_ends
-from fulmen.bench.meters import CpuMeter, CudaMeter
-from fulmen.bench.results import Cell, Row
-from fulmen.bench.workloads import Workload
+from fulmen._bench.case import Case
+from fulmen._bench.check import Reference, WrongResultError
+from fulmen._bench.contenders import Contender, Forward
+from fulmen._bench.fronts import front_ends
+from fulmen._bench.meters import CpuMeter, CudaMeter
+from fulmen._bench.results import Cell, Row
+from fulmen._bench.workloads import Workload
 
 Call = Callable[[], object]
 
