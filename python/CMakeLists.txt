@@ -1,8 +1,4 @@
-# The extension module fulmen._core. Outside pip, the build leaves it in python/fulmen:
-#
-#   cmake -B build -DFULMEN_PYTHON=ON -DPython_EXECUTABLE="$(which python)"
-#   cmake --build build --target fulmen_python
-#   PYTHONPATH=python python -c "import fulmen"
+# The extension module fulmen._core. Outside pip, the build leaves it in python/fulmen.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
 
@@ -22,6 +18,9 @@ set(exports "${CMAKE_CURRENT_SOURCE_DIR}/binding/exports.map")
 target_link_options(fulmen_python PRIVATE "LINKER:--version-script=${exports}")
 
 if(SKBUILD)
+  # The first libgomp.so.1 that a process loads serves all its libraries. Let that be PyTorch's own,
+  # whichever is imported first.
+  set_target_properties(fulmen_python PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
   install(TARGETS fulmen_python LIBRARY DESTINATION fulmen COMPONENT python)
 else()
   set_target_properties(fulmen_python PROPERTIES
