@@ -1,6 +1,16 @@
 """Exact fused attention, forward and backward, for PyTorch tensors and NumPy arrays."""
 
-from fulmen import _core, _nvrtc, compat, integrations, masks
+try:
+    from fulmen._core import version as _version
+except ImportError as _error:
+    if "libgomp" not in str(_error):
+        raise
+    raise ImportError(
+        "Fulmen needs OpenMP's libgomp.so.1. Install PyTorch, which brings one, or the system's: "
+        "apt install libgomp1, dnf install libgomp, or conda install libgomp."
+    ) from _error
+
+from fulmen import _nvrtc, compat, integrations, masks
 from fulmen._attention import attention
 from fulmen._backward import attention_backward
 from fulmen._cache import Cache, Rotary
@@ -36,6 +46,6 @@ __all__ = [
     "merge",
     "plan",
 ]
-__version__: str = _core.version()
+__version__: str = _version()
 
 _nvrtc.add_wheel_folders()

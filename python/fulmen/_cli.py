@@ -27,6 +27,7 @@ def _info(_: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, or the process's, and returns its exit status."""
     parser = argparse.ArgumentParser(prog="fulmen", description="Exact fused attention.")
+    parser.add_argument("--version", action="version", version=f"fulmen {_core.version()}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     commands.add_parser("info", help="show what Fulmen finds on this machine").set_defaults(
         run=_info

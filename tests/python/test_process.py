@@ -28,6 +28,31 @@ def test_numpy_alone_is_enough_and_no_gpu_library_is_loaded():
     assert f"version: {version}" in fulmen._core.system_report()
 
 
+def test_a_missing_openmp_library_is_explained():
+    printed = run_python("""
+        import sys
+
+        class Loader:
+            def find_spec(name, *_):
+                if name == "fulmen._core":
+                    raise ImportError("libgomp.so.1: cannot open shared object file")
+
+        sys.meta_path.insert(0, Loader)
+        try:
+            import fulmen
+        except ImportError as error:
+            print(error)
+    """)
+
+    assert "apt install libgomp1" in printed
+
+
+def test_the_command_tells_its_version():
+    printed = run_python("from fulmen._cli import main; main(['--version'])")
+
+    assert printed == f"fulmen {fulmen.__version__}\n"
+
+
 def test_importing_the_package_is_enough_to_reach_its_front_ends():
     run_python("""
         import fulmen

@@ -200,8 +200,9 @@ def table_of(
         raise TypeError(f"{name} must be a boolean tensor or array, not a {type(values).__name__}.")
     if str(values.dtype) not in ("bool", "torch.bool"):
         raise TypeError(
-            f"{name} must be boolean, true where a key is seen, but is {values.dtype}. Pass an "
-            "additive mask as the bias; masks.from_bias() then skips the tiles that it hides."
+            f"{name} must be boolean, true where a key is seen, but is {values.dtype}. For ones "
+            "and zeros, compare it with 1. Pass an additive mask as the bias; masks.from_bias() "
+            "then skips the tiles that it hides."
         )
     if values.ndim > 4:
         raise ValueError(
@@ -233,5 +234,6 @@ def _as_mask(mask: object) -> Mask:
     if hasattr(mask, "dtype"):
         return Mask(_terms=(table_of("mask", mask, borrowed=True),))
     raise TypeError(
-        f"mask must be made by fulmen.masks, or be a boolean tensor, not a {type(mask).__name__}."
+        f"mask must be made by fulmen.masks, or be a boolean tensor, not a {type(mask).__name__}. "
+        "For example: mask=fulmen.masks.causal()."
     )

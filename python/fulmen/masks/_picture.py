@@ -31,9 +31,9 @@ class Picture:
         skipped: The share of the tiles of 128 x 128 scores in which every score is hidden.
     """
 
-    def __init__(self, rule: Rule) -> None:
-        self.queries, self.keys = rule.grid.queries, rule.grid.keys
-        self._rule = rule
+    def __init__(self, *, _rule: Rule) -> None:
+        self.queries, self.keys = _rule.grid.queries, _rule.grid.keys
+        self._rule = _rule
         self._tiles = self._classify(TILE)
         self.skipped = float((self._tiles == EMPTY).mean())
 
@@ -131,4 +131,4 @@ def draw(
         elsewhere = [tensor.device for tensor in tensors if not tensor.is_cpu]
         like = torch.empty(0, device=(elsewhere or ["cpu"])[0] if device is None else device)
     shape = max(own[0], batch + 1), max(own[1], head + 1), queries, keys
-    return Picture(_OneHead(term.over(Grid(framework_of(like), like, shape)), batch, head))
+    return Picture(_rule=_OneHead(term.over(Grid(framework_of(like), like, shape)), batch, head))
