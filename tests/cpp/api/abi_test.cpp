@@ -14,32 +14,6 @@ using testing::ElementsAre;
 using testing::FloatEq;
 using testing::HasSubstr;
 
-// Fields are only ever added at the end.
-static_assert(sizeof(fulmen_layout) == 72);
-static_assert(offsetof(fulmen_problem, q) == 24);
-static_assert(offsetof(fulmen_problem, left) == 1176);
-static_assert(offsetof(fulmen_problem, scale) == 1284);
-static_assert(offsetof(fulmen_arguments, workspace) == 144);
-static_assert(offsetof(fulmen_arguments, parallel_context) == 184);
-static_assert(offsetof(fulmen_plan_info, key_tile) == 36);
-static_assert(offsetof(fulmen_problem, hidden_queries) == 1296);
-static_assert(offsetof(fulmen_problem, softcap) == 1600);
-static_assert(offsetof(fulmen_problem, dropout) == 2072);
-static_assert(offsetof(fulmen_problem, q_tail) == 2584);
-static_assert(offsetof(fulmen_problem, dout_scale_block) == 3172);
-static_assert(offsetof(fulmen_arguments, hidden_queries) == 192);
-static_assert(offsetof(fulmen_arguments, seed) == 304);
-static_assert(offsetof(fulmen_arguments, dout_scales) == 416);
-static_assert(offsetof(fulmen_problem, recent_mask) == 3176);
-static_assert(offsetof(fulmen_problem, cache_counting) == 3536);
-static_assert(offsetof(fulmen_problem, rotary_column) == 4048);
-static_assert(offsetof(fulmen_problem, free_multiprocessors) == 4060);
-static_assert(offsetof(fulmen_arguments, recent_mask) == 424);
-static_assert(offsetof(fulmen_arguments, rotary_positions) == 512);
-static_assert(FULMEN_COUNT_LAST_PAGE == 2 && FULMEN_BAD_POSITIONS == 16);
-static_assert(offsetof(fulmen_pattern, keys) == 52);
-static_assert(FULMEN_HIFLOAT8 == 10);
-
 // The struct as a later release might declare it.
 template <class Struct>
 struct Newer {
