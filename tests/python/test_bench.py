@@ -245,12 +245,16 @@ def test_a_wrong_result_from_fulmen_fails_the_run(monkeypatch, capsys):
 def test_front_ends_are_timed_against_the_native_call(device):
     workload = small(dtype="fp32" if device == "cpu" else "bf16", causal=True)
 
-    forward, backward = Runner([], device, ["forward", "backward"], 1).fronts(workload)
+    rows = Runner([], device, ["forward", "backward"], 1).fronts(workload)
 
-    for row, missing in (forward, {}), (backward, {"flashinfer": "has no backward pass"}):
-        assert {name: cell.reason for name, cell in row.cells.items() if cell.reason} == missing
-        native, front = row.cells["fulmen"], row.cells["compat.fa3"]
-        assert front.value == pytest.approx(100 * front.round_seconds[0] / native.round_seconds[0])
+    cells = {(row.workload, row.measure): row.cells["fulmen"] for row in rows}
+    assert {name: cell.reason for name, cell in cells.items() if cell.reason} == {}
+    assert {name for name, _ in cells if (name, "backward") not in cells} == {
+        *("fa3-kvcache", "flashinfer", "flashinfer-paged", "fmha", "fmha-planned")
+    }
+    for (_, measure), cell in cells.items():
+        native = cells["fulmen", measure]
+        assert cell.value == pytest.approx(100 * cell.round_seconds[0] / native.round_seconds[0])
 
 
 def test_a_shim_is_not_taken_for_the_peer(monkeypatch, tmp_path):

@@ -1,94 +1,45 @@
-"""Fulmen behind other libraries' interfaces, on a plain causal workload."""
+"""Fulmen behind other libraries' interfaces, on a plain causal workload.
+
+Each form gets the inputs in the layout that its users have. They are put there outside the timing.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.attention
 import torch.nn.functional as F
+from torch import Tensor
 
 from fulmen import compat, integrations
 from fulmen._bench.case import Case
-from fulmen._bench.contenders import Backward, Contender, FlashAttention, Forward, Fulmen
+from fulmen._bench.contenders import Backward, Contender, Forward
+
+NO_BACKWARD = "has no backward pass"
+_PAGE = 16
 
 
-class FlashPrivate(Contender):
-    """The pair of functions that ring attention calls. It also returns the LSE and softmax_d."""
+class Form(NamedTuple):
+    """Both calls return views of their results, as (batch, tokens, heads, dim)."""
 
-    name = "fa2-private"
-
-    def forward(self, case: Case, mask: Any) -> Forward:
-        return lambda: self._run(case)[0]
-
-    def backward(self, case: Case, forward: Forward) -> Backward:
-        out, lse, _, _ = self._run(case)
-        dq, dk, dv = (torch.empty_like(x) for x in case.inputs)
-
-        def call() -> list[torch.Tensor]:
-            compat.flash_attn.flash_attn_interface._flash_attn_backward(
-                case.dout, case.q, case.k, case.v, out, lse, dq, dk, dv, 0.0, None, True, -1, -1,
-                0.0, None, False,
-            )  # fmt: skip
-            return [dq, dk, dv]
-
-        return call
-
-    def _run(self, case: Case) -> tuple[torch.Tensor, ...]:
-        return compat.flash_attn.flash_attn_interface._flash_attn_forward(
-            case.q, case.k, case.v, 0.0, None, True, -1, -1, 0.0, None, False
-        )
+    forward: Forward
+    make_backward: Callable[[], Backward] | None = None
 
 
-class FlashInfer(Contender):
-    """The ragged prefill wrapper. Its plan is made outside the timing."""
-
-    name = "flashinfer"
-
-    def forward(self, case: Case, mask: Any) -> Forward:
-        batch, tokens, heads, dim = case.q.shape
-        q, k, v = (x.detach().flatten(0, 1) for x in case.inputs)
-        offsets = torch.arange(batch + 1, dtype=torch.int32, device=case.device) * tokens
-        workspace = torch.empty(128 << 20, dtype=torch.uint8, device=case.device)
-        wrapper = compat.flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace)
-        wrapper.plan(offsets, offsets, heads, k.shape[1], dim, causal=True, q_data_type=case.dtype)
-        return lambda: wrapper.run(q, k, v).view(case.q.shape)
-
-    def backward(self, case: Case, forward: Forward) -> Backward:
-        raise NotImplementedError("has no backward pass")
-
-
-class TorchNpu(Contender):
-    name = "torch_npu"
-
-    def forward(self, case: Case, mask: Any) -> Forward:
-        hidden = torch.ones(2048, 2048, dtype=torch.bool, device=case.device).triu(1)
-        _, _, heads, dim = case.q.shape
-        return lambda: compat.torch_npu.npu_fusion_attention(
-            case.q, case.k, case.v, heads, "BSND", atten_mask=hidden, scale=dim**-0.5, sparse_mode=2
-        )[0]
-
-
-class CompatSdpa(Contender):
-    name = "compat.sdpa"
-    heads_first = True
-
-    def forward(self, case: Case, mask: Any) -> Forward:
-        attend = self._function()
-        q, k, v = (x.transpose(1, 2) for x in case.inputs)
-        return lambda: attend(q, k, v, is_causal=True, enable_gqa=True)
-
-    def _function(self) -> Any:
-        return compat.sdpa.scaled_dot_product_attention
-
-
-class Activated(CompatSdpa):
-    """PyTorch's own function, with Fulmen as its flash implementation."""
-
-    name = "activated"
+class Front(Contender):
+    def __init__(self, name: str, make: Callable[[Case], Form], is_activated: bool = False) -> None:
+        self.name = name
+        self._make = make
+        self.is_activated = is_activated
 
     @contextlib.contextmanager
     def settings(self, case: Case) -> Iterator[None]:
+        if not self.is_activated:
+            yield
+            return
         integrations.pytorch.activate()
         try:
             with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
@@ -96,18 +47,172 @@ class Activated(CompatSdpa):
         finally:
             torch.nn.attention.restore_flash_attention_impl()
 
-    def _function(self) -> Any:
-        return F.scaled_dot_product_attention
+    def forward(self, case: Case, mask: Any) -> Forward:
+        self._form = self._make(case)
+        return self._form.forward
+
+    def backward(self, case: Case, forward: Forward) -> Backward:
+        if self._form.make_backward is None:
+            raise NotImplementedError(NO_BACKWARD)
+        return self._form.make_backward()
 
 
-def front_ends() -> list[Contender]:
+def _arranged(x: Tensor, layout: str) -> Tensor:
+    x = x.detach().transpose(0, 1) if layout == "SBH" else x.detach()
+    x = (x.transpose(1, 2) if layout == "BNSD" else x).contiguous()
+    return x.flatten(0, 1) if layout == "TND" else x.flatten(2) if layout[2] == "H" else x
+
+
+def _restored(case: Case, layout: str, x: Tensor) -> Tensor:
+    if layout == "TND":
+        return x.unflatten(0, case.q.shape[:2])
+    x = x.unflatten(2, (-1, case.q.shape[3])) if layout[2] == "H" else x
+    return x.transpose(0, 1) if layout == "SBH" else x.transpose(1, 2) if layout == "BNSD" else x
+
+
+def _offsets(case: Case) -> Tensor:
+    batch, tokens = case.q.shape[:2]
+    return torch.arange(batch + 1, dtype=torch.int32, device=case.device) * tokens
+
+
+def _packing(case: Case) -> tuple[Any, ...]:
+    return *[_offsets(case)] * 2, *[case.q.shape[1]] * 2
+
+
+def _by_autograd(
+    case: Case,
+    attend: Callable[..., Tensor],
+    layout: str = "BSND",
+    inputs: Sequence[Tensor] = (),
+    unpack: Callable[..., Sequence[Tensor]] = lambda *gradients: gradients,
+) -> Form:
+    leaves = [_arranged(x, layout).requires_grad_() for x in inputs or case.inputs]
+    restored = partial(_restored, case, layout)
+
+    def make_backward() -> Backward:
+        out, dout = attend(*leaves), _arranged(case.dout, layout)
+        return lambda: unpack(
+            *map(restored, torch.autograd.grad(out, leaves, dout, retain_graph=True))
+        )
+
+    return Form(lambda: restored(attend(*leaves)), make_backward)
+
+
+def _flash(package: ModuleType, case: Case) -> Form:
+    return _by_autograd(case, partial(package.flash_attn_func, causal=True))
+
+
+def _flash_varlen(package: ModuleType, case: Case) -> Form:
+    function, where = package.flash_attn_varlen_func, _packing(case)
+    return _by_autograd(case, lambda *qkv: function(*qkv, *where, causal=True), "TND")
+
+
+def _flash_kvpacked(case: Case) -> Form:
+    attend = partial(compat.flash_attn.flash_attn_kvpacked_func, causal=True)
+    inputs = case.q, torch.stack([case.k, case.v], 2)
+    return _by_autograd(case, attend, "BSND", inputs, lambda dq, dkv: (dq, *dkv.unbind(2)))
+
+
+def _flash_qkvpacked(case: Case) -> Form:
+    heads = [x.shape[2] for x in case.inputs]
+    function = compat.flash_attn_3.flash_attn_qkvpacked_func
+    attend = partial(function, causal=True, num_heads_q=heads[0])
+    return _by_autograd(
+        case, attend, "BSND", [torch.cat(case.inputs, 2)], lambda x: x.split(heads, 2)
+    )
+
+
+def _flash_private(case: Case) -> Form:
+    """The pair that ring attention calls. It also returns the LSE and softmax_d."""
+    module = compat.flash_attn.flash_attn_interface
+    q, k, v = (x.detach() for x in case.inputs)
+    options = 0.0, None, True, -1, -1, 0.0, None, False
+
+    def make_backward() -> Backward:
+        out, lse, _, _ = module._flash_attn_forward(q, k, v, *options)
+        dq, dk, dv = (torch.empty_like(x) for x in (q, k, v))
+
+        def call() -> list[Tensor]:
+            module._flash_attn_backward(case.dout, q, k, v, out, lse, dq, dk, dv, *options)
+            return [dq, dk, dv]
+
+        return call
+
+    return Form(lambda: module._flash_attn_forward(q, k, v, *options)[0], make_backward)
+
+
+def _flash_kvcache(case: Case) -> Form:
+    q, k, v = (x.detach() for x in case.inputs)
+    attend, lengths = compat.flash_attn_3.flash_attn_with_kvcache, _offsets(case).diff()
+    return Form(lambda: attend(q, k, v, cache_seqlens=lengths, causal=True))
+
+
+def _flashinfer(is_paged: bool, case: Case) -> Form:
+    """The plan is made outside the timing."""
+    q, k, v = (_arranged(x, "TND") for x in case.inputs)
+    offsets, sizes = _offsets(case), (q.shape[1], k.shape[1], q.shape[2])
+    workspace = torch.empty(128 << 20, dtype=torch.uint8, device=case.device)
+    options: dict[str, Any] = {"causal": True, "q_data_type": case.dtype}
+    if not is_paged:
+        ragged = compat.flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace)
+        ragged.plan(offsets, offsets, *sizes, **options)
+        return Form(lambda: ragged.run(q, k, v).view(case.q.shape))
+    gaps = 0, 0, 0, 0, 0, -case.k.shape[1] % _PAGE
+    pools = [F.pad(x.detach(), gaps).view(-1, _PAGE, *x.shape[2:]) for x in (case.k, case.v)]
+    cache = torch.stack(pools, 1)
+    pages = torch.arange(len(cache), dtype=torch.int32, device=case.device)
+    starts = offsets // case.k.shape[1] * (len(cache) // len(case.k))
+    paged = compat.flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace)
+    paged.plan(offsets, starts, pages, (offsets.diff() - 1) % _PAGE + 1, *sizes, _PAGE, **options)
+    return Form(lambda: paged.run(q, cache).view(case.q.shape))
+
+
+def _fmha(is_planned: bool, case: Case) -> Form:
+    prefill, offsets = compat.flashinfer.prefill, _offsets(case)
+    q, k, v = (_arranged(x, "TND") for x in case.inputs)
+    attend = partial(prefill.fmha_varlen, q, k, v, offsets, offsets, causal=True)
+    if is_planned:
+        work = prefill.fmha_varlen_plan(None, offsets, offsets, q.shape[1], True)
+        attend = partial(attend, work, out=torch.full_like(q, torch.nan))
+    return Form(lambda: attend()[0].view(case.q.shape))
+
+
+def _npu(layout: str, case: Case) -> Form:
+    batch, tokens, heads, dim = case.q.shape
+    options: dict[str, Any] = {"scale": dim**-0.5, "sparse_mode": 2}
+    options["atten_mask"] = torch.ones(2048, 2048, dtype=torch.bool, device=case.device).triu(1)
+    if layout == "TND":
+        ends = [tokens * (n + 1) for n in range(batch)]
+        options |= {"actual_seq_qlen": ends, "actual_seq_kvlen": ends}
+    function = compat.torch_npu.npu_fusion_attention
+    return _by_autograd(
+        case, lambda q, k, v: function(q, k, v, heads, layout, **options)[0], layout
+    )
+
+
+def _sdpa(function: Callable[..., Tensor], case: Case) -> Form:
+    def attend(*qkv: Tensor) -> Tensor:
+        heads_first = [x.transpose(1, 2) for x in qkv]
+        return function(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+    return _by_autograd(case, attend)
+
+
+def front_ends() -> list[Front]:
     return [
-        Fulmen(),
-        FlashAttention("compat.fa2", "fulmen.compat.flash_attn"),
-        FlashPrivate(),
-        FlashAttention("compat.fa3", "fulmen.compat.flash_attn_3"),
-        FlashInfer(),
-        TorchNpu(),
-        CompatSdpa(),
-        Activated(),
+        Front("fa2", partial(_flash, compat.flash_attn)),
+        Front("fa2-varlen", partial(_flash_varlen, compat.flash_attn)),
+        Front("fa2-kvpacked", _flash_kvpacked),
+        Front("fa2-private", _flash_private),
+        Front("fa3", partial(_flash, compat.flash_attn_3)),
+        Front("fa3-varlen", partial(_flash_varlen, compat.flash_attn_3)),
+        Front("fa3-qkvpacked", _flash_qkvpacked),
+        Front("fa3-kvcache", _flash_kvcache),
+        Front("flashinfer", partial(_flashinfer, False)),
+        Front("flashinfer-paged", partial(_flashinfer, True)),
+        Front("fmha", partial(_fmha, False)),
+        Front("fmha-planned", partial(_fmha, True)),
+        *[Front(f"npu-{x}", partial(_npu, x)) for x in ("BSH", "SBH", "BSND", "BNSD", "TND")],
+        Front("compat.sdpa", partial(_sdpa, compat.sdpa.scaled_dot_product_attention)),
+        Front("activated-sdpa", partial(_sdpa, F.scaled_dot_product_attention), is_activated=True),
     ]

@@ -17,6 +17,9 @@ LAUNCHES = 9
 
 
 class Meter(abc.ABC):
+    def __init__(self, launches: int = LAUNCHES) -> None:
+        self._launches = launches  # In a round.
+
     @abc.abstractmethod
     def synchronize(self) -> None: ...
 
@@ -55,7 +58,7 @@ class CpuMeter(Meter):
 
     def round_seconds(self, call: Callable[[], object]) -> float:
         times: list[float] = []
-        while len(times) < LAUNCHES and sum(times) < self.LONGEST_ROUND_SECONDS:
+        while len(times) < self._launches and sum(times) < self.LONGEST_ROUND_SECONDS:
             times.append(self.wall_seconds(call))
         return statistics.median(times)
 
@@ -79,7 +82,8 @@ class CudaMeter(Meter):
     FLUSH_BYTES = 128 << 20
     SPIN_CYCLES = (20_000_000, 80_000_000, 320_000_000)
 
-    def __init__(self) -> None:
+    def __init__(self, launches: int = LAUNCHES) -> None:
+        super().__init__(launches)
         self._flush = torch.zeros(self.FLUSH_BYTES // 4, device="cuda")
         self._flush.sum()  # Loading a kernel may wait for the device, so it must not be in a round.
 
@@ -88,10 +92,11 @@ class CudaMeter(Meter):
 
     def round_seconds(self, call: Callable[[], object]) -> float:
         cuda: Any = torch.cuda
-        starts, ends = ([cuda.Event(enable_timing=True) for _ in range(LAUNCHES)] for _ in range(2))
+        launches = range(self._launches)
+        starts, ends = ([cuda.Event(enable_timing=True) for _ in launches] for _ in range(2))
         for cycles in self.SPIN_CYCLES:
             self.synchronize()
-            time.sleep(self.REST_SECONDS)
+            time.sleep(self.REST_SECONDS * self._launches / LAUNCHES)
             cuda._sleep(cycles)
             for start, end in zip(starts, ends, strict=True):
                 # Reading empties L2. Writing would leave dirty lines for the call to evict.

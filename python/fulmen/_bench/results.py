@@ -26,9 +26,8 @@ class Row:
 
     @property
     def is_wrong(self) -> bool:
-        """Whether Fulmen gave a wrong result. In a row of percentages, every cell is Fulmen's."""
-        own = self.cells.values() if self.unit == "%" else [self.cells["fulmen"]]
-        return any(cell.wrong for cell in own)
+        """Whether Fulmen gave a wrong result."""
+        return self.cells["fulmen"].wrong
 
     @property
     def lead(self) -> float | None:
@@ -36,7 +35,7 @@ class Row:
         values = {name: cell.value for name, cell in self.cells.items() if cell.value}
         own = values.pop("fulmen", None)
         values.pop("portable", None)  # Fulmen's too.
-        if own is None or not values or self.unit == "%":
+        if own is None or not values:
             return None
         if self.unit.endswith("/s"):
             return own / max(values.values())

@@ -4,14 +4,16 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fulmen._bench.case import Case
 from fulmen._bench.check import Reference, WrongResultError
-from fulmen._bench.contenders import Contender, Forward
-from fulmen._bench.fronts import front_ends
+from fulmen._bench.contenders import Contender, Forward, Fulmen
+from fulmen._bench.fronts import NO_BACKWARD, Front, front_ends
 from fulmen._bench.meters import CpuMeter, CudaMeter
 from fulmen._bench.results import Cell, Row
 from fulmen._bench.workloads import Workload
@@ -21,7 +23,8 @@ Call = Callable[[], object]
 BACKWARD_FLOPS = 2.5  # As a multiple of the forward pass's.
 
 _DECODE = "Decode (Fulmen and fa3 from shuffled pages, the others from a contiguous cache)"
-_FRONTS = "Time through each front end, against the native call"
+_FRONTS = "Time of {} through each front end, against the native call"
+_LAUNCHES_OF_FRONTS = 3  # There are many forms, so their rounds are short.
 
 
 class DeviceLostError(Exception):
@@ -71,16 +74,22 @@ class Runner:
         return [*rows, _bandwidth(rows[0], case)] if workload.group == "decode" else rows
 
     def fronts(self, workload: Workload) -> list[Row]:
-        """The time of each front end, with that of fulmen.attention as 100."""
-        runner = Runner(front_ends(), self._device.type, self._passes, self._rounds)
-        rows = runner.speed(workload)
-        for row in rows:
+        """A row for each form of each front end: its time, with fulmen.attention's as 100."""
+        if self._device.type == "cuda":
+            self._compile_side_by_side(workload)
+        runner = Runner([Fulmen(), *front_ends()], self._device.type, self._passes, self._rounds)
+        runner._meter = type(self._meter)(_LAUNCHES_OF_FRONTS)
+        rows = []
+        for row in runner.speed(workload):
             native = row.cells["fulmen"].value
-            for cell in row.cells.values():
+            for name, cell in row.cells.items():
                 if cell.value is not None and native is None:
                     cell.reason = "there is no time of the native call to compare with"
                 cell.value = 100 * native / cell.value if native and cell.value else None
-        return [replace(row, table=_FRONTS, unit="%") for row in rows]
+                if cell.reason != NO_BACKWARD:
+                    title = _FRONTS.format(workload.name)
+                    rows.append(Row(title, "%", name, row.dtype, row.measure, {"fulmen": cell}))
+        return rows
 
     def host_time(self, workload: Workload) -> list[Row]:
         measures = ("inference", "training") if workload.is_training else ("inference",)
@@ -109,6 +118,29 @@ class Runner:
                 with self._attempt(contender, case, cell):
                     cell.value = self._extra_bytes(contender, case, row.measure) / 2**20
         return rows
+
+    def _compile_side_by_side(self, workload: Workload) -> None:
+        """Runs each front end once. Whatever fails here fails again, and is then reported."""
+
+        if (case := self._case(workload, [])) is None:
+            return
+        cuda: Any = torch.cuda
+
+        def run(front: Front) -> None:
+            with cuda.stream(cuda.Stream()):
+                forward = front.forward(case, None)
+                forward()
+                if "backward" in self._passes:
+                    front.backward(case, forward)()
+
+        _ = case.dout
+        cuda.synchronize()
+        with ThreadPoolExecutor() as pool:
+            for front in front_ends():
+                if not front.is_activated:
+                    pool.submit(run, front)
+        cuda.synchronize()
+        cuda.empty_cache()  # Of the threads' streams.
 
     def _extra_bytes(self, contender: Contender, case: Case, measure: str) -> int:
         forward = contender.forward(case, contender.mask(case))
