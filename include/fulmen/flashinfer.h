@@ -52,8 +52,9 @@ typedef struct fulmen_fmha_call {
   double v_scale;
   double o_scale;
 
-  /* If 0, the rows that the list leaves out are not written, and the others reach `out` through the
-   * workspace. Otherwise the former may get any values, which spares that copy. */
+  /* If 0, the rows that the list leaves out keep their values: they wait in the workspace, so
+   * nothing else may use `out` during the run. Otherwise they may get any, which spares that room.
+   */
   int32_t may_overwrite;
   int32_t threads; /* CPU only, as in fulmen_problem. */
 

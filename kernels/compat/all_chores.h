@@ -7,6 +7,6 @@
 // clang-format off
 #define FULMEN_CHORES(X)                                                                           \
   X(Copy) X(Upload) X(FindSequences) X(MoveStatistics) X(JoinRanges) X(MarkDropped)                \
-  X(FindKeyRanges) X(InvertMask) X(FindKept) X(MoveBlocks) X(Widen)                                \
-  X(DealItems) X(MarkItems) X(FindListedTokens) X(DeliverRows)
+  X(FindKeyRanges) X(InvertMask) X(DrawKept) X(FindKept) X(MoveBlocks) X(Widen)                    \
+  X(DealItems) X(MarkItems) X(FindListedTokens) X(KeepRows) X(DeliverRows)
 // clang-format on

@@ -90,6 +90,31 @@ struct Padded {
   }
 };
 
+// `level` is the largest byte that keeps.
+FULMEN_INLINE uint16_t kept_by_counter(uint64_t counter, uint64_t seed, uint32_t level) {
+  uint32_t x[4] = {static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), 0, 0};
+  philox(x, static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32));
+  uint32_t bits = 0;
+  for (int bit = 0; bit < kScoresByCounter; ++bit) {
+    bits |= ((x[bit / 4] >> bit % 4 * 8 & 255) <= level ? 1U : 0U) << bit;
+  }
+  return static_cast<uint16_t>(bits);
+}
+
+// The generator's stream, as it comes.
+struct DrawKept {
+  uint16_t* to;
+  int64_t counters;
+  uint64_t seed;
+  uint64_t first_counter;
+  uint32_t level;
+
+  FULMEN_INLINE int64_t count() const { return counters; }
+  FULMEN_INLINE void operator()(int64_t index) const {
+    to[index] = kept_by_counter(first_counter + index, seed, level);
+  }
+};
+
 // Dropout's pattern, with a column for each kScoresByCounter keys.
 struct FindKept {
   Padded padded;
@@ -97,7 +122,7 @@ struct FindKept {
   const unsigned char* given;  // A bit for each score. If null, Ascend's generator draws them.
   uint64_t seed;
   uint64_t first_counter;
-  uint32_t level;  // The largest byte that keeps.
+  uint32_t level;
 
   FULMEN_INLINE int64_t count() const { return padded.count(); }
   FULMEN_INLINE void operator()(int64_t index) const {
@@ -115,11 +140,7 @@ struct FindKept {
     } else if (keys > 0) {
       const uint64_t counter = first_counter + sequence.counters_before * padded.heads +
                                row * ceil_div(sequence.keys, kScoresByCounter) + column;
-      uint32_t x[4] = {static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32), 0, 0};
-      philox(x, static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32));
-      for (int bit = 0; bit < kScoresByCounter; ++bit) {
-        bits |= ((x[bit / 4] >> bit % 4 * 8 & 255) <= level ? 1U : 0U) << bit;
-      }
+      bits = kept_by_counter(counter, seed, level);
     }
     to[index] = static_cast<uint16_t>(bits);
   }

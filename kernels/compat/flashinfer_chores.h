@@ -194,37 +194,69 @@ struct FindListedTokens {
   }
 };
 
-// Takes the listed rows from a compact [tokens, heads, to.dim] to the caller's tensor.
-struct DeliverRows {
-  enum class Way { kVectors, kHalves, kFromFloats };
-
-  const void* from;
-  Rows to;
-  Element element;  // Of `to`.
-  Way way;
-  float factor;  // With kFromFloats.
+// The rows of a [tokens, heads] that a list holds.
+struct ListedRows {
   int32_t tokens;
   const int32_t* slots;  // If null, every row is listed.
   Marks marks;
 
-  FULMEN_INLINE int32_t width() const { return way == Way::kVectors ? 16 / bytes_of(element) : 1; }
-  FULMEN_INLINE int64_t count() const { return int64_t{tokens} * marks.heads * (to.dim / width()); }
+  FULMEN_INLINE int64_t count() const { return int64_t{tokens} * marks.heads; }
+  FULMEN_INLINE bool has(int64_t token, int32_t head) const {
+    const int32_t slot = slots ? slots[token] : FindListedTokens::kEveryHead;
+    return slot == FindListedTokens::kEveryHead || (slot >= 0 && marks.of(slot, head) != 0);
+  }
+};
+
+// The attention kernels write every row, so those that are not listed are put aside, and then back.
+// A thread takes a whole row, which makes a list of every item cost next to nothing.
+struct KeepRows {
+  ListedRows listed;
+  char* rows;
+  char* aside;  // Compact.
+  int64_t token_stride_bytes;
+  int64_t head_stride_bytes;
+  int64_t unit_stride_bytes;
+  int32_t units;
+  int32_t unit_bytes;  // 2, 4 or 16.
+  bool puts_back;
+
+  FULMEN_INLINE int64_t count() const { return listed.count(); }
   FULMEN_INLINE void operator()(int64_t index) const {
     int64_t token = index;
-    const int64_t column = take_digit(token, int64_t{to.dim / width()}) * width();
-    const auto head = static_cast<int32_t>(take_digit(token, int64_t{marks.heads}));
-    const int32_t slot = slots ? slots[token] : FindListedTokens::kEveryHead;
-    if (slot == FindListedTokens::kNoHead || (slot >= 0 && marks.of(slot, head) == 0)) return;
+    const auto head = static_cast<int32_t>(take_digit(token, int64_t{listed.marks.heads}));
+    if (listed.has(token, head)) return;
+    char* row = rows + token * token_stride_bytes + head * head_stride_bytes;
+    if (unit_bytes == 16) return move<Copy::Vector>(row, index);
+    if (unit_bytes == 4) return move<uint32_t>(row, index);
+    move<uint16_t>(row, index);
+  }
 
-    const int64_t at = token * to.token_stride + head * to.head_stride + column * to.dim_stride;
-    void* target = static_cast<char*>(to.data) + at * bytes_of(element);
-    if (way == Way::kVectors) {
-      *static_cast<Copy::Vector*>(target) = static_cast<const Copy::Vector*>(from)[index];
-    } else if (way == Way::kHalves) {
-      *static_cast<uint16_t*>(target) = static_cast<const uint16_t*>(from)[index];
-    } else {
-      store(target, static_cast<const float*>(from)[index] * factor);
+  template <class T>
+  FULMEN_INLINE void move(char* row, int64_t index) const {
+    T* kept = reinterpret_cast<T*>(aside) + index * units;
+    for (int32_t unit = 0; unit < units; ++unit) {
+      T* own = reinterpret_cast<T*>(row + unit * unit_stride_bytes);
+      *(puts_back ? own : kept + unit) = *(puts_back ? kept + unit : own);
     }
+  }
+};
+
+// Takes the listed rows, times `factor`, from a compact [tokens, heads, to.dim] to the caller.
+struct DeliverRows {
+  ListedRows listed;
+  const float* from;
+  Rows to;
+  Element element;  // Of `to`.
+  float factor;
+
+  FULMEN_INLINE int64_t count() const { return listed.count() * to.dim; }
+  FULMEN_INLINE void operator()(int64_t index) const {
+    int64_t token = index;
+    const int64_t column = take_digit(token, int64_t{to.dim});
+    const auto head = static_cast<int32_t>(take_digit(token, int64_t{listed.marks.heads}));
+    if (!listed.has(token, head)) return;
+    const int64_t at = token * to.token_stride + head * to.head_stride + column * to.dim_stride;
+    store(static_cast<char*>(to.data) + at * bytes_of(element), from[index] * factor);
   }
 
   FULMEN_INLINE void store(void* target, float value) const {

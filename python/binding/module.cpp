@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ascend.hpp"
 #include "call.hpp"
 #include "fmha.hpp"
 #include "fulmen/fulmen.h"
@@ -76,6 +77,7 @@ void define(nb::module_& module) {
   module.def("build_tile_map", build_tile_map);
   module.def("dropout_pattern", dropout_pattern, nb::arg().noconvert(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  module.def("draw_ascend_bits", draw_ascend_bits);
   module.def("fmha_varlen_plan", fmha_varlen_plan);
   module.def("fmha_varlen", fmha_varlen);
   module.def("version", fulmen_version);

@@ -14,7 +14,7 @@ from fulmen._request import translate
 from fulmen._sequences import Sequences
 from fulmen._serving import Serving
 from fulmen._terms import Alibi, Bias, RelativeBias
-from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array
+from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array, Placement
 from fulmen.masks import Mask
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class _Options(TypedDict, total=False):
     batch_invariant: bool
     free_multiprocessors: int
     out_dtype: Any
+    _placement: Placement | None
 
 
 @overload
@@ -94,6 +95,7 @@ def attention(
     out_dtype: Any = None,
     return_lse: bool = False,
     extras: str | Sequence[str] = (),
+    _placement: Placement | None = None,
 ) -> Any:
     """Compute softmax(scale * q k^T) v over the keys that each query sees.
 
@@ -141,7 +143,7 @@ def attention(
         serving = Serving(cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors)
     # A small call takes longer on the host than on a GPU, so the commonest has a way of its own.
     if (
-        serving is sequences is bias is softcap is alibi is sinks is out_dtype is None  # type: ignore[comparison-overlap]
+        serving is sequences is bias is softcap is alibi is sinks is out_dtype is _placement is None  # type: ignore[comparison-overlap]
         and type(dropout) is float
         and not (dropout or deterministic)
         and extras == ()
@@ -158,7 +160,7 @@ def attention(
         "forward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
         deterministic, serving,
     )  # fmt: skip
-    if batched and out_dtype is None and extras == () and "format" not in fields:
+    if batched and out_dtype is _placement is None and extras == () and "format" not in fields:
         if return_lse:
             return framework.attention(fields, OUT_AND_LSE)[:2]
         return framework.attention(fields, ONLY_OUT)[0]
@@ -166,6 +168,8 @@ def attention(
     names = _results.names_of("attention", extras, _results.EXTRAS)
     names = ("lse", *names) if return_lse else names
     wanted = _results.wanted_for(framework, fields, sequences, out_dtype, names)
+    if _placement is not None:
+        wanted = wanted._replace(placement=_placement)
     results = framework.attention(fields, wanted)
     arranged = _results.arranged(framework, fields, sequences, batched, names, results)
     return arranged if names else arranged[0]

@@ -9,6 +9,7 @@ from fulmen._attention import AlibiLike, BiasLike, MaskLike
 from fulmen._dropout import Dropout
 from fulmen._request import translate
 from fulmen._sequences import Sequences
+from fulmen._serving import Serving
 from fulmen._types import FLOATS, Array, Fields
 
 
@@ -32,6 +33,7 @@ def attention_backward(
     sinks: Array | None = None,
     dropout: float | Dropout | None = 0.0,
     deterministic: bool = False,
+    free_multiprocessors: int = 0,
     out_dtype: Any = None,
     extras: str | Sequence[str] = (),
     dq: Array | None = None,
@@ -66,7 +68,7 @@ def attention_backward(
         raise ValueError("attention_backward: give either lse, or both row_max and row_sum.")
     framework, fields, batched = translate(
         "backward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
-        deterministic,
+        deterministic, Serving(free_multiprocessors=free_multiprocessors),
     )  # fmt: skip
     _operands.add_dout(framework, fields, dout)
     fields["out"] = checked(framework, "out", out, fields["q"], FLOATS)

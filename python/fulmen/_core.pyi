@@ -56,6 +56,9 @@ def dropout_pattern(
 ) -> None:
     """Fill `kept`, a compact uint8 array of (queries, keys)."""
 
+def draw_ascend_bits(bits: Any, seed: int, first_counter: int, level: int, /) -> None:
+    """Fill a row of uint8, two for each counter. A bit is 1 if its draw is at most `level`."""
+
 def fmha_varlen_plan(tensors: dict[str, Any], num_qo_heads: int, causal: bool, /) -> None:
     """`tensors` has fields of fulmen_fmha_call, and flashinfer.h gives the rules."""
 

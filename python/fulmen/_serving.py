@@ -17,7 +17,7 @@ _CALLED = {"cache_lengths": "lengths", "cache_starts": "starts", "page_table": "
 
 
 class Serving(NamedTuple):
-    """The arguments of `attention` that only the forward pass has."""
+    """Of these arguments of `attention`, the backward pass has only the last."""
 
     cache: Cache | None = None
     new_k: Any = None

@@ -1,6 +1,6 @@
 """The forms in which a call's options reach the extension module."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
@@ -31,6 +31,18 @@ TERMS = ("bias", "bias2", "relative_bias", "sinks")
 """With PARTS, the fields that have gradients. That of `name` is the field `"d" + name`."""
 
 
+class Placement(NamedTuple):
+    """Makes results in the memory layout that a front end must return, which spares it a copy.
+
+    Only PyTorch's eager calls follow it, so the front end must take any other layout too.
+    """
+
+    new_out: Callable[[Sequence[int], Any], Array] | None = None
+    """From the shape and the type."""
+    new_gradients: Callable[[], Fields] | None = None
+    """Any of dq, dk and dv, for autograd."""
+
+
 class Wanted(NamedTuple):
     """What the forward pass returns."""
 
@@ -42,6 +54,7 @@ class Wanted(NamedTuple):
     weights_shape: Sequence[int] = ()
     """Empty for no weights."""
     weights_dtype: Any = None
+    placement: Placement = Placement()
 
 
 ONLY_OUT = Wanted()

@@ -213,61 +213,79 @@ class Run {
     FULMEN_BIND(attention, q_offsets, call_.qo_segment_offsets);
     FULMEN_BIND(attention, k_offsets, call_.kv_segment_offsets);
 
-    DeliverRows rows{.factor = output_scale(), .tokens = tokens(), .marks = {nullptr, heads()}};
-    if (has_list(call_)) follow_list(job, attention, rows);
-    if (is_eight_bit(call_.v.layout.dtype) && rows.factor != 1) {
-      const float* scale = job.upload(std::vector{std::exchange(rows.factor, 1.0F)});
+    ListedRows listed{.tokens = tokens(), .marks = {nullptr, heads()}};
+    if (has_list(call_)) follow_list(job, attention, listed);
+    float factor = output_scale();
+    if (is_eight_bit(call_.v.layout.dtype) && factor != 1) {
+      const float* scale = job.upload(std::vector{std::exchange(factor, 1.0F)});
       FULMEN_BIND(attention, v_scales, compact(scale, FULMEN_FLOAT32, {1, 1, 1}));
     }
 
-    const fulmen_layout& out = call_.out.layout;
-    const bool is_direct = rows.factor == 1 && (!has_list(call_) || call_.may_overwrite != 0);
-    const Tensor staged = is_direct ? call_.out
-                                    : job.take(rows.factor == 1 ? out.dtype : FULMEN_FLOAT32,
-                                               {tokens(), heads(), out.shape[2]});
+    const bool is_direct = factor == 1;
+    const Tensor staged =
+        is_direct ? call_.out
+                  : job.take(FULMEN_FLOAT32, {tokens(), heads(), call_.out.layout.shape[2]});
     FULMEN_BIND(attention, out, with_batch_axis(staged));
     float* lse = is_given(call_.lse) ? job.take<float>({tokens(), heads()}) : nullptr;
     if (lse != nullptr) {
       FULMEN_BIND(attention, lse,
                   strided(lse, FULMEN_FLOAT32, {1, heads(), tokens()}, {0, 1, heads()}));
     }
-    job.attend(attention);
+    if (is_direct && has_list(call_) && call_.may_overwrite == 0) {
+      attend_around_other_rows(job, attention, listed);
+    } else {
+      job.attend(attention);
+    }
 
-    if (!is_direct) deliver(job, rows, staged, call_.out);
+    if (!is_direct) deliver(job, listed, static_cast<float*>(staged.data), factor, call_.out);
     if (lse == nullptr) return;
-    rows.factor = std::numbers::log2e_v<float>;
     Tensor column = call_.lse;
     column.layout.shape[2] = 1;
-    deliver(job, rows, compact(lse, FULMEN_FLOAT32, {}), column);
+    deliver(job, listed, lse, std::numbers::log2e_v<float>, column);
   }
 
-  void follow_list(Job& job, Attention& attention, DeliverRows& rows) const {
+  void follow_list(Job& job, Attention& attention, ListedRows& listed) const {
     const int64_t slots = packed_slots(tokens(), queries().sequences, kItemQueries);
-    rows.marks.words = job.take<int32_t>({slots, heads() + 1});
-    job.apply(copying({1, 1, 1, 1}, slots * (heads() + 1) * 4, rows.marks.words, {}));
-    job.apply(MarkItems{list_, queries(), rows.marks, call_.status, FULMEN_FMHA_BAD_LIST});
+    listed.marks.words = job.take<int32_t>({slots, heads() + 1});
+    job.apply(copying({1, 1, 1, 1}, slots * (heads() + 1) * 4, listed.marks.words, {}));
+    job.apply(MarkItems{list_, queries(), listed.marks, call_.status, FULMEN_FMHA_BAD_LIST});
     const FindListedTokens find{.list = list_,
                                 .queries = queries(),
-                                .marks = rows.marks,
+                                .marks = listed.marks,
                                 .slots = job.take<int32_t>({tokens()}),
                                 .ranges = job.take<int32_t>({tokens(), 2}),
                                 .keys = keys()};
     job.apply(find);
-    rows.slots = find.slots;
+    listed.slots = find.slots;
     FULMEN_BIND(attention, key_ranges, compact(find.ranges, FULMEN_INT32, {1, 1, tokens(), 2}));
   }
 
-  static void deliver(Job& job, DeliverRows rows, const Tensor& from, const Tensor& to) {
-    using enum DeliverRows::Way;
+  void attend_around_other_rows(Job& job, const Attention& attention,
+                                const ListedRows& listed) const {
+    const auto& [dtype, rank, unaligned, shape, strides] = call_.out.layout;
+    const auto bytes = static_cast<int32_t>(element_bytes(dtype));
+    const uint64_t offsets =
+        reinterpret_cast<uintptr_t>(call_.out.data) | (strides[0] | strides[1] | shape[2]) * bytes;
+    const int32_t unit = strides[2] == 1 && offsets % 16 == 0 ? 16 : bytes;
+    KeepRows keep{.listed = listed,
+                  .rows = static_cast<char*>(call_.out.data),
+                  .aside = job.take<char>({tokens(), heads(), shape[2], bytes}),
+                  .token_stride_bytes = strides[0] * bytes,
+                  .head_stride_bytes = strides[1] * bytes,
+                  .unit_stride_bytes = strides[2] * unit,
+                  .units = static_cast<int32_t>(shape[2] * bytes / unit),
+                  .unit_bytes = unit};
+    job.apply(keep);
+    job.attend(attention);
+    keep.puts_back = true;
+    job.apply(keep);
+  }
+
+  static void deliver(Job& job, const ListedRows& listed, const float* from, float factor,
+                      const Tensor& to) {
     const auto& [dtype, rank, unaligned, shape, strides] = to.layout;
-    rows.from = from.data;
-    rows.to = {to.data, 0, strides[0], strides[1], strides[2], static_cast<int32_t>(shape[2])};
-    rows.element = gpu::element_of_dtype(dtype);
-    const uint64_t offsets = reinterpret_cast<uintptr_t>(to.data) |
-                             (strides[0] | strides[1] | shape[2]) * bytes_of(rows.element);
-    const bool has_vectors = rows.factor == 1 && strides[2] == 1 && offsets % 16 == 0;
-    rows.way = has_vectors ? kVectors : from.layout.dtype == FULMEN_FLOAT32 ? kFromFloats : kHalves;
-    job.apply(rows);
+    const Rows rows{to.data, 0, strides[0], strides[1], strides[2], static_cast<int32_t>(shape[2])};
+    job.apply(DeliverRows{listed, from, rows, gpu::element_of_dtype(dtype), factor});
   }
 
   Call call_;

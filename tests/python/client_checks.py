@@ -2,6 +2,19 @@
 
 import torch
 
+from fulmen import _core
+
+
+def record_calls(monkeypatch):
+    """Return a list that gets the fields of each pass."""
+    calls, run = [], _core.run
+    monkeypatch.setattr(_core, "run", lambda call, *rest: (calls.append(call), run(call, *rest)))
+    return calls
+
+
+def memory_of(tensors):
+    return {x.untyped_storage().data_ptr() for x in tensors}
+
 
 def assert_close(name, result, exact, dtype):
     # The kernels' accuracy is tested elsewhere; a wrong translation is off by the results' size.

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import flash_formula as formula
-from client_checks import assert_close, exact_gradients
+from client_checks import assert_close, exact_gradients, memory_of, record_calls
 from flash_formula import (
     DIM,
     HEADS,
@@ -21,7 +22,6 @@ from flash_formula import (
     on_cpu_and_gpu,
     split,
 )
-from fulmen import _core
 from fulmen.compat import flash_attn
 from fulmen.compat.flash_attn import _extension
 from fulmen.compat.flash_attn import flash_attn_interface as private
@@ -127,23 +127,41 @@ def test_varlen_by_autograd_and_by_the_private_pair(device, options):
 
 
 @pytest.mark.parametrize("name", ["kv", "qkv", "varlen_kv", "varlen_qkv"])
-def test_packed_forms_are_read_in_place(name, monkeypatch):
+def test_packed_forms_are_read_and_written_in_place(name, monkeypatch):
     q, k, v = (x.detach() for x in inputs("cpu", (2, 6), (2, 6), HEADS))
     options = {"softmax_scale": 0.3, "window_size": (2, 1), "softcap": 2.0, "alibi_slopes": SLOPES}
     parts = [torch.stack([q, k, v], 2)] if "qkv" in name else [q, torch.stack([k, v], 2)]
     leaves = [(x.flatten(0, 1) if "varlen" in name else x).requires_grad_() for x in parts]
     where = [int32([0, 6, 12], "cpu")] * len(parts) + [6] * len(parts) if "varlen" in name else []
-    read, run = [], _core.run
-    monkeypatch.setattr(_core, "run", lambda call, *rest: (read.append(call), run(call, *rest)))
+    calls = record_calls(monkeypatch)
 
     out = getattr(flash_attn, f"flash_attn_{name}packed_func")(*leaves, *where, **options)
+    gradients = torch.autograd.grad(out, leaves, torch.ones_like(out), retain_graph=True)
 
-    memory = {x.untyped_storage().data_ptr() for x in leaves}
-    assert {read[0][x].untyped_storage().data_ptr() for x in "qkv"} == memory
+    assert memory_of(calls[0][x] for x in "qkv") == memory_of(leaves)
+    assert memory_of(calls[1]["d" + x] for x in "qkv") == memory_of(gradients)
     exact_leaves = exact(*leaves)
     views = [part for x in exact_leaves for part in x.view(2, 6, -1, HEADS, DIM).unbind(2)]
     exact_out = formula.dense(*views, **options)[0].view(out.shape)
     assert_both_passes(out, leaves, exact_out, exact_leaves)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("route", ["graph of gradients", "batched", "checkpoint", "compiled"])
+def test_a_packed_gradient_by_autograds_other_routes(route):
+    qkv = noise("cpu", 2, 6, 3, HEADS, DIM, seed=0).requires_grad_()
+    dout, attend = noise("cpu", 2, 6, HEADS, DIM, seed=1), flash_attn.flash_attn_qkvpacked_func
+    if route == "compiled":
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+
+    out = checkpoint(attend, qkv, use_reentrant=False) if route == "checkpoint" else attend(qkv)
+    if route == "batched":
+        gradient = torch.autograd.grad(out, qkv, dout[None], is_grads_batched=True)[0][0]
+    else:
+        (gradient,) = torch.autograd.grad(out, qkv, dout, create_graph="graph" in route)
+
+    (x,) = exact(qkv)
+    assert_gradients([gradient], exact_gradients(formula.dense(*x.unbind(2))[0], [x], dout))
 
 
 @pytest.mark.parametrize("is_varlen", [False, True])
@@ -281,6 +299,25 @@ def test_the_extension_writes_into_a_given_output():
     for out in first, second:
         expected, _ = formula.dense(*exact(*leaves), softmax_scale=0.2, causal=True)
         assert_close("out", out, expected, out.dtype)
+
+
+def test_the_extension_draws_from_a_given_generator():
+    leaves, dout = inputs("cpu", (2, 3), (2, 8)), noise("cpu", 2, 3, HEADS, DIM, seed=9)
+    options, before = (None, 0.25, 0.2, False, -1, -1, 0.0), torch.get_rng_state()
+    generator = torch.Generator().manual_seed(5)
+
+    out, lse, weights, _ = _extension.fwd(*leaves, None, *options, True, generator)
+    other = _extension.fwd(*leaves, None, *options, False, generator)[0]
+    gradients = _extension.bwd(
+        dout, *leaves, out, lse, None, None, None, *options, False, generator.manual_seed(5), None
+    )
+
+    assert torch.equal(torch.get_rng_state(), before)
+    assert not torch.equal(out, other)
+    exact_leaves, multipliers = exact(*leaves), (weights > 0).double() / 0.75
+    exact_out, _ = formula.dense(*exact_leaves, softmax_scale=0.2, multipliers=multipliers)
+    assert_close("out", out, exact_out, out.dtype)
+    assert_gradients(gradients[:3], exact_gradients(exact_out, exact_leaves, dout))
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flash_formula as formula
-from client_checks import assert_close
+from client_checks import assert_close, exact_gradients, memory_of, record_calls
 from flash_formula import (
     DIM,
     HEADS,
@@ -127,6 +127,41 @@ def test_used_lengths_on_packed_and_batched_sides(device, is_q_packed, is_k_pack
     assert_gradients(buffers, expected)
     rows = sums.view(HEADS, 4, 128).transpose(0, 1)[:3] if is_q_packed else sums
     assert_lse(rows[..., :6], (dout.double() * out).sum(-1).view(3, 6, HEADS).mT.cpu())
+
+
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_a_batch_with_used_lengths_is_written_in_place_unless_it_has_gaps(monkeypatch, has_gaps):
+    leaves, used = inputs("cpu", (2, 6), (2, 6)), int32([6, 6], "cpu")
+    q, k, v = (x.detach() for x in leaves)
+    out, dq, dk, dv = (x.repeat(1, 1 + has_gaps, 1, 1)[:, :6] for x in (q, q, k, v))
+    dout, calls = noise("cpu", *q.shape, seed=9), record_calls(monkeypatch)
+
+    _, lse, _, _ = fa3._flash_attn_forward(q, k, v, out_=out, seqused_q=used)
+    fa3._flash_attn_backward(dout, q, k, v, out, lse, sequed_q=used, dq=dq, dk=dk, dv=dv)
+
+    written = calls[0]["out"], *(calls[1]["d" + x] for x in "qkv")
+    assert (memory_of(written) == memory_of((out, dq, dk, dv))) != has_gaps
+    exact_leaves = exact(*leaves)
+    exact_out, _ = formula.dense(*exact_leaves)
+    assert_close("out", out, exact_out, out.dtype)
+    assert_gradients((dq, dk, dv), exact_gradients(exact_out, exact_leaves, dout))
+    with pytest.raises(ValueError, match=r"out is \[3, 4, 4, 64\]"):
+        fa3._flash_attn_forward(q, k, v, out_=q.view(3, 4, HEADS, DIM), seqused_q=used)
+
+
+@pytest.mark.cuda
+def test_the_private_backward_pass_leaves_its_margin_cuda(monkeypatch):
+    leaves = inputs("cuda", (2, 13), (2, 10))
+    dout, buffers = noise("cuda", 2, 13, HEADS, DIM, seed=9), [torch.empty_like(x) for x in leaves]
+    out, lse = fa3.flash_attn_func(*leaves, causal=True, return_attn_probs=True)
+    given, calls = dict(zip(("dq", "dk", "dv"), buffers, strict=True)), record_calls(monkeypatch)
+
+    fa3._flash_attn_backward(dout, *leaves, out, lse, is_causal=True, sm_margin=4, **given)
+
+    assert calls[0]["free_multiprocessors"] == 4
+    exact_leaves = exact(*leaves)
+    exact_out, _ = formula.dense(*exact_leaves, causal=True)
+    assert_gradients(buffers, exact_gradients(exact_out, exact_leaves, dout.cpu()))
 
 
 @on_cpu_and_gpu

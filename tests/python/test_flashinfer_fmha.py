@@ -94,7 +94,7 @@ def test_the_order_of_the_list_changes_no_bit(device):
 
 @pytest.mark.parametrize("share", [0, 0.2, 0.9])
 @pytest.mark.parametrize("step", [1, 2])
-def test_items_that_are_left_out_stay_unwritten(device, share, step):
+def test_items_that_are_left_out_keep_their_values(device, share, step):
     r = Requests(device, QUERIES, KEYS)
     plan, dice = plan_for(r, True), random.Random(1)
     kept = [[item for item in own if dice.random() < share] for own in items_in(plan)]

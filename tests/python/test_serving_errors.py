@@ -171,6 +171,13 @@ def test_a_malformed_cache_is_refused(arguments, kind, message):
         Cache(**arguments)
 
 
+def test_the_backward_pass_reads_free_multiprocessors_too():
+    out, lse = fulmen.attention(Q, Q, Q, return_lse=True)
+
+    with pytest.raises(ValueError, match="free_multiprocessors is 4"):
+        fulmen.attention_backward(out, Q, Q, Q, out, lse=lse, free_multiprocessors=4)
+
+
 def test_a_read_only_array_is_not_appended_to():
     q, k, v, new = (x.float().numpy() for x in operands())
     v.flags.writeable = False

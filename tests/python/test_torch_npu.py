@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ascend_formula
-import fulmen
 from ascend_formula import CAUSAL, CAUSAL_AND_PREFIX, FLT_MAX
-from client_checks import assert_close, exact_gradients
+from client_checks import assert_close, exact_gradients, memory_of, record_calls
 from fulmen.compat import torch_npu
 from harness import encode, randn
 
@@ -206,17 +206,47 @@ def test_the_gradient_of_a_share_of_the_keys(device):
 
 
 @pytest.mark.parametrize("layout", [*DENSE_LAYOUTS, "TND"])
-def test_q_k_and_v_are_not_copied(monkeypatch, layout):
-    call, attention, seen = call_of(layout), fulmen.attention, []
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_no_input_or_result_is_copied(monkeypatch, layout, is_transposed):
+    call, calls = call_of(layout), record_calls(monkeypatch)
+    for name in LEAVES[:3]:
+        x = call[name].transpose(0, 1).contiguous().transpose(0, 1) if is_transposed else call[name]
+        call[name] = x.requires_grad_()
 
-    def spy(*operands, **options):
-        seen.extend(x.data_ptr() for x in operands)
-        return attention(*operands, **options)
+    results = torch_npu.npu_fusion_attention_v2(**call)
+    dy = torch.ones_like(results[0])
+    gradients = torch_npu.npu_fusion_attention_grad_v2(**for_gradient(call, dy, results))[:3]
 
-    monkeypatch.setattr(fulmen, "attention", spy)
-    torch_npu.npu_fusion_attention_v2(**call)
+    assert memory_of(calls[0][x] for x in "qkv") == memory_of(call[x] for x in LEAVES[:3])
+    assert memory_of([calls[0]["out"]]) == memory_of(results[:1])
+    assert memory_of(calls[1]["d" + x] for x in "qkv") == memory_of(gradients)
+    assert all(x.is_contiguous() for x in (results[0], *gradients))
 
-    assert seen == [call[name].data_ptr() for name in LEAVES[:3]]
+
+@pytest.mark.cuda
+def test_packed_lengths_reach_the_gpu_without_a_wait_cuda():
+    call = call_of("TND", rope=True, sink=noise(4), atten_mask=CAUSAL, sparse_mode=3)
+    call = converted(call, lambda name, x: x.cuda().half() if x.ndim == 3 else x.cuda())
+    first = torch_npu.npu_fusion_attention_v2(**call)
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = torch_npu.npu_fusion_attention_v2(**call)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    assert torch.equal(first[0], second[0])
+
+
+def test_a_traced_call_draws_the_same_pattern():
+    call = call_of("BNSD", keep_prob=0.7, seed=2**63 + 3, offset=2**36 - 100)
+
+    def attend(query):
+        return torch_npu.npu_fusion_attention_v2(**call | {"query": query})[0]
+
+    traced = make_fx(attend)(call["query"] + 1)
+
+    assert torch.equal(traced(call["query"]), attend(call["query"]))
 
 
 def test_seeds_follow_pytorchs_generator(device):

@@ -1,6 +1,6 @@
 """The derivative of attention: for the operator, and for plain tensors without it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -34,7 +34,12 @@ def _save(ctx: Any, fields: Fields, out: Tensor, row_max: Any, row_sum: Any) -> 
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, seeds: Sequence[Tensor | None], terms: Sequence[str]) -> Fields:
+def _gradients(
+    ctx: Any,
+    seeds: Sequence[Tensor | None],
+    terms: Sequence[str],
+    new_gradients: Callable[[], Fields] | None = None,
+) -> Fields:
     """`seeds` are the gradients of the Results."""
     saved = ctx.saved_tensors
     names, numbers, mapped = ctx.problem
@@ -60,6 +65,8 @@ def _gradients(ctx: Any, seeds: Sequence[Tensor | None], terms: Sequence[str]) -
     # Only it takes the gradients of autograd.grad(is_grads_batched=True), which hide their memory.
     if indirect or is_legacy_batchedtensor(dout) or is_legacy_batchedtensor(given[-1]):
         return ops.call_backward(fields, None, terms)
+    if new_gradients is not None:
+        fields |= new_gradients()
     return launch.backward(fields, None, terms)
 
 
@@ -116,6 +123,7 @@ class Attention(torch.autograd.Function):
         Returns the Results, or just the first two if no others are wanted.
         """
         fields, wanted, ctx.leaves = call
+        ctx.new_gradients = wanted.placement.new_gradients
         results = out, lse, row_max, row_sum, weights = launch.forward(fields, wanted, True)
         _save(ctx, fields, out, row_max, row_sum)
         if wanted.statistics:
@@ -124,5 +132,6 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = _gradients(ctx, seeds, [name for name in ctx.leaves if name in TERMS])
+        terms = [name for name in ctx.leaves if name in TERMS]
+        gradients = _gradients(ctx, seeds, terms, ctx.new_gradients)
         return (None, *[gradients["d" + name] for name in ctx.leaves])

@@ -19,8 +19,10 @@ def needs_gradient(*arrays: Any) -> bool:
 def new_results(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
     q = fields["q"]
     batch, queries, heads, _ = q.shape
-    with_lse, with_statistics, out_dtype, weights_shape, weights_dtype = wanted
-    if out_dtype is None:
+    with_lse, with_statistics, out_dtype, weights_shape, weights_dtype, placement = wanted
+    if placement.new_out is not None:
+        out = placement.new_out((batch, queries, heads, fields["v"].shape[3]), out_dtype or q.dtype)
+    elif out_dtype is None:
         out = q.new_empty(batch, queries, heads, fields["v"].shape[3])
     else:
         out = q.new_empty(batch, queries, heads, fields["v"].shape[3], dtype=out_dtype)

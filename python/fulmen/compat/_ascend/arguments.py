@@ -1,13 +1,15 @@
 """The arguments that both passes share, and the layouts of their tensors."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from fulmen._framework import framework_of
+from fulmen._framework import framework_of, is_tensor
 from fulmen._numbers import to_integer
+from fulmen._sequences import Sequences
 from fulmen._types import Array
 
 MOST_TOKENS = 2**31 - 1
@@ -154,13 +156,31 @@ class Shape:
         x = x.squeeze(0) if self.is_packed else x
         return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) if "H" in self.layout else x
 
+    def new_result(self, extents: Sequence[int], dtype: Any) -> Array:
+        """Return a tensor of (batch, tokens, heads, dim) that `arranged` need not copy."""
+        batch, tokens, heads, dim = extents
+        in_memory = {"SBH": (tokens, batch, heads), "BNSD": (batch, heads, tokens)}
+        memory = self.like.new_empty(*in_memory.get(self.layout, extents[:3]), dim, dtype=dtype)
+        return self._reordered(memory).detach()  # Autograd has rules of its own for views.
+
     def _reordered(self, x: Array) -> Array:
         if self.layout == "SBH":
             return x.swapaxes(0, 1)
         return x.swapaxes(1, 2) if self.layout == "BNSD" else x
 
     def beside(self, values: np.ndarray[Any, Any]) -> Array:
-        return self.framework.place(values, self.like, {})
+        like = self.like
+        if is_tensor(like) and like.is_cuda and self.framework.may_wait(like):
+            # Each call brings its lengths anew, and a plain copy would wait for the stream.
+            pinned = self.framework.xp.as_tensor(values, device="cpu").pin_memory()
+            return pinned.to(like.device, non_blocking=True)
+        return self.framework.place(values, like, {})
+
+    def sequences(self) -> Sequences | None:
+        if not self.is_packed:
+            return None
+        offsets = self.beside(np.array([self.q_offsets, self.k_offsets], np.int32))
+        return Sequences(offsets[0], offsets[1], max_q_length=self.queries, max_k_length=self.keys)
 
     def type_of(self, name: str, x: Array) -> str:
         self.framework.check(name, x, self.like)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 import fulmen
+from fulmen import _core
 from fulmen._numbers import to_float, to_integer
 from fulmen._types import Array
 from fulmen.compat._ascend.arguments import Arguments, Shape
@@ -63,7 +64,18 @@ def _drawn(a: Arguments, shape: Shape, keep: float) -> Array:
     seed = to_integer("seed", a.seed) % 2**64
     first = _blocks(to_integer("offset", a.offset) % 2**64)
     level, count = int(255 * keep), drawn_scores(shape) // _BLOCK
-    bits = framework.full((count, 2), 0, shape.like, xp.uint8)
+    bits = framework.full((2 * count,), 0, shape.like, xp.uint8)
+    if framework.is_traced(shape.like):
+        _draw_by_operators(shape, bits.reshape(count, 2), seed, first, level)
+    else:
+        _core.draw_ascend_bits(bits, seed, first, level)
+    rows = _in_rows(bits, shape, lambda keys: 2 * _blocks(keys))
+    return rows[..., : -(-shape.keys // 8)]
+
+
+def _draw_by_operators(shape: Shape, bits: Array, seed: int, first: int, level: int) -> None:
+    """For tracing, which does not see into the extension module."""
+    framework, xp, count = shape.framework, shape.framework.xp, len(bits)
     for start in range(0, count, _COUNTERS_AT_ONCE):
         counters = framework.arange(min(_COUNTERS_AT_ONCE, count - start), shape.like)
         words = _philox(framework.cast(counters, xp.int64) + (first + start), seed)
@@ -73,8 +85,6 @@ def _drawn(a: Arguments, shape: Shape, keep: float) -> Array:
                 draw = words[2 * half + bit // 4] >> 8 * (bit % 4) & 255
                 byte = byte | framework.cast(draw <= level, xp.uint8) << bit
             bits[start : start + _COUNTERS_AT_ONCE, half] = byte
-    rows = _in_rows(bits.reshape(-1), shape, lambda keys: 2 * _blocks(keys))
-    return rows[..., : -(-shape.keys // 8)]
 
 
 def _philox(counters: Array, seed: int) -> list[Array]:

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import fulmen
+from fulmen._framework import is_tensor
 from fulmen._numbers import to_float
-from fulmen._types import Array
+from fulmen._types import Array, Placement
 from fulmen.compat._ascend import dropout, eight_bit, pse, sparse, statistics
 from fulmen.compat._ascend.arguments import Arguments, Shape, choice
 
@@ -22,7 +23,9 @@ class Gradients(NamedTuple):
 def forward(a: Arguments, shape: Shape) -> list[Array]:
     """Return out, softmax_max and softmax_sum."""
     operands, options = _translate(a, shape)
-    out, *rows = fulmen.attention(*operands, **options, extras=("row_max", "row_sum"))
+    out, *rows = fulmen.attention(
+        *operands, **options, extras=("row_max", "row_sum"), _placement=Placement(shape.new_result)
+    )
     return [shape.arranged(out), *statistics.exported(a, shape, *rows)]
 
 
@@ -41,6 +44,9 @@ def backward(
     out = shape.view("attention_in", attention_in, shape.heads)
     row_max, row_sum = statistics.imported(a, shape, softmax_max, softmax_sum)
     extras = ["bias"] * isinstance(options["bias"], fulmen.Bias) + ["sinks"] * (a.sink is not None)
+    if is_tensor(shape.q) and not shape.framework.is_traced(shape.q):
+        for name, x in ("dq", shape.q), ("dk", shape.k), ("dv", shape.v):
+            options[name] = shape.new_result(x.shape, options["out_dtype"] or x.dtype)
     dq, dk, dv, *rest = fulmen.attention_backward(
         eight_bit.operand(shape, dout, "d_scale_dy", d_scale_dy, shape.queries),
         q,
@@ -78,9 +84,7 @@ def _translate(a: Arguments, shape: Shape) -> tuple[list[Any], dict[str, Any]]:
     ]
     return operands, {
         "mask": sparse.mask_of(a, shape),
-        "sequences": fulmen.Sequences(shape.q_offsets, shape.k_offsets)
-        if shape.is_packed
-        else None,
+        "sequences": shape.sequences(),
         "scale": scale,
         **pse.term_of(a, shape)._asdict(),
         "sinks": a.sink,

@@ -107,7 +107,7 @@ def _with_prefixes(a: Arguments, shape: Shape) -> masks.Mask:
         )
     if shape.is_packed:
         return _ranges(shape, [_BOTTOM_RIGHT] * shape.batch, prefixes)
-    return masks.causal() | masks.prefix(prefixes)
+    return masks.causal() | masks.prefix(shape.beside(np.array(prefixes, np.int32)))
 
 
 def _split_sequence(a: Arguments, shape: Shape, mode: int) -> masks.Mask:
@@ -125,4 +125,4 @@ def _ranges(shape: Shape, bands: list[_Band], prefixes: list[int]) -> masks.Mask
         rows, i = ranges[shape.q_offsets[n] :][:queries], np.arange(queries, dtype=np.int64)
         rows[:, 0] = (i + low).clip(0, keys)
         rows[:, 1] = (i + high + 1).clip(prefixes[n], keys)
-    return masks.key_ranges(ranges)
+    return masks.key_ranges(shape.beside(ranges))

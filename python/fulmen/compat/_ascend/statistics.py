@@ -60,6 +60,7 @@ def _places(a: Arguments, shape: Shape) -> Array | None:
         return None
     offsets = np.array([*shape.q_offsets, shape.q.shape[1]], np.int64)
     counts = np.diff(offsets)
-    starts, lengths = shape.beside(np.repeat([offsets[:-1], counts], counts, axis=1))
-    heads, tokens = (shape.framework.arange(n, shape.like) for n in (shape.heads, len(starts)))
-    return starts * (shape.heads - 1) + tokens + heads[:, None] * lengths
+    by_token = np.repeat([offsets[:-1] * (shape.heads - 1), counts], counts, axis=1)
+    by_token[0] += np.arange(offsets[-1])
+    of_first_head, lengths = shape.beside(by_token)
+    return of_first_head + shape.framework.arange(shape.heads, shape.like)[:, None] * lengths

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Call:
     attention_chunk: int = 0
     alibi_slopes: Tensor | None = None
     dropout_p: float = 0.0
+    generator: Generator | None = None
     deterministic: bool = False
     batch_invariant: bool = False
     sm_margin: int = 0
@@ -91,21 +92,3 @@ def _check_axes(name: str, x: Tensor, is_packed: bool) -> None:
     if x.ndim != (3 if is_packed else 4):
         form = "[tokens, heads, dim] with" if is_packed else "[batch, tokens, heads, dim] without"
         raise ValueError(f"{name} is {list(x.shape)}, but must be {form} cu_seqlens.")
-
-
-def unpack(
-    name: str, packed: Tensor, heads_of_q: int | None = None, is_varlen: bool = False
-) -> tuple[Tensor, ...]:
-    """Return the views that "qkv" or "kv" holds, on an axis of their own or that of the heads."""
-    if heads_of_q is not None and packed.ndim == 4:
-        kv_heads, odd = divmod(packed.shape[2] - heads_of_q, 2)
-        if odd or kv_heads < 1:
-            raise ValueError(
-                f"qkv has {packed.shape[2]} heads, which is not num_heads_q, {heads_of_q}, and "
-                "then as many of k as of v."
-            )
-        return packed.split([heads_of_q, kv_heads, kv_heads], 2)  # type: ignore[no-any-return]
-    if packed.ndim != (4 if is_varlen else 5) or packed.shape[-3] != len(name):
-        form = f"[{'' if is_varlen else 'batch, '}tokens, {len(name)}, heads, dim]"
-        raise ValueError(f"{name} is {list(packed.shape)}, but must be {form}.")
-    return packed.unbind(-3)

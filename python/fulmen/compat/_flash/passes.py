@@ -12,6 +12,7 @@ from fulmen import masks
 from fulmen.compat._flash import statistics
 from fulmen.compat._flash.call import Call
 from fulmen.compat._flash.layout import Layout, needs_cache
+from fulmen.compat._flash.packed import placement_for
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -34,19 +35,23 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
         c.is_cache = True  # Unlike packed keys, a cache may have any stride between its rows.
 
     layout = Layout(c)
-    operands, options = _operands(c, layout), _options(c, layout) | _forward_options(c)
+    operands, options = _operands(c, layout), _options(c, layout)
+    options["batch_invariant"] = c.batch_invariant
     new = _new_tokens(c, layout)
     seed = None
-    if out is not None and not (c.dropout_p or layout.joins_queries):
-        results = fulmen.plan(**options).run(*operands, out=out, return_lse=with_lse, **new)
+    target = _joined("out", out, c.q) if layout.joins_queries else out
+    if target is not None and not c.dropout_p:
+        results = fulmen.plan(**options).run(*operands, out=target, return_lse=with_lse, **new)
     else:
         options |= new | {"deterministic": c.deterministic, "return_lse": with_lse}
         if c.dropout_p:
-            options |= {"dropout": c.dropout_p, "extras": "dropout_seed"}
-        results = fulmen.attention(*operands, **options)
+            options |= {"dropout": _dropout(c), "extras": "dropout_seed"}
+        results = fulmen.attention(*operands, **options, _placement=placement_for(c.k))
         seed = results[-1] if c.dropout_p else None
     results = results if isinstance(results, tuple) else (results,)
     lse = statistics.to_original_lse(c, layout.restore_rows(results[1])) if with_lse else None
+    if out is not None and results[0] is target:
+        return out, lse, seed
     return _into("out", out, layout.restore_queries(results[0])), lse, seed
 
 
@@ -58,8 +63,9 @@ def attend_with_weights(c: Call, out: Tensor | None = None) -> tuple[Tensor, Ten
     with _without_autocast(c):
         made, lse, seed, weights = fulmen.attention(
             *_operands(c, layout),
-            **_options(c, layout) | _forward_options(c),
-            dropout=c.dropout_p,
+            **_options(c, layout),
+            batch_invariant=c.batch_invariant,
+            dropout=_dropout(c),
             deterministic=c.deterministic,
             extras=("lse", "dropout_seed", "weights"),
         )
@@ -78,11 +84,15 @@ def backward(
     dlse: Tensor | None = None,
 ) -> list[Tensor]:
     """Return dq, dk and dv, in those of the `buffers` that are given."""
-    if c.dropout_p and seed is None:
+    if c.dropout_p and seed is None and c.generator is None:
         raise ValueError(f"dropout_p is {c.dropout_p}, which needs the forward pass's rng_state.")
     layout = Layout(c)
     are_joined = layout.joins_queries, layout.joins_keys, layout.joins_keys
-    dq, dk, dv = (None if joined else x for x, joined in zip(buffers, are_joined, strict=True))
+    likes = c.q, c.k, c.v
+    dq, dk, dv = targets = [
+        _joined("d" + name, x, like) if is_joined else x
+        for name, x, like, is_joined in zip("qkv", buffers, likes, are_joined, strict=True)
+    ]
     with torch.no_grad(), _without_autocast(c):
         gradients = fulmen.attention_backward(
             layout.queries(dout),
@@ -90,7 +100,7 @@ def backward(
             layout.queries(out),  # type: ignore[misc]
             lse=layout.rows(statistics.from_original_lse(c, lse)),
             dlse=None if dlse is None else layout.rows(dlse),
-            dropout=fulmen.Dropout(c.dropout_p, seed=seed) if c.dropout_p else 0.0,
+            dropout=_dropout(c, seed),
             deterministic=c.deterministic,
             dq=dq,
             dk=dk,
@@ -98,8 +108,8 @@ def backward(
             **_options(c, layout),
         )
         results = []
-        for n, (like, buffer) in enumerate(zip((c.q, c.k, c.v), buffers, strict=True)):
-            if are_joined[n]:
+        for n, (like, buffer) in enumerate(zip(likes, buffers, strict=True)):
+            if are_joined[n] and targets[n] is None:
                 results.append(_into("d" + "qkv"[n], buffer, gradients[n].view(like.shape)))
             else:
                 results.append(gradients[n] if buffer is None else buffer)
@@ -133,6 +143,19 @@ def _without_autocast(c: Call) -> Any:
     return contextlib.nullcontext()
 
 
+def _joined(name: str, buffer: Tensor | None, like: Tensor) -> Tensor | None:
+    """Return a batch's buffer as packed tokens, if its rows follow each other in memory."""
+    if buffer is None:
+        return None
+    if buffer.ndim != 4 or buffer.shape[:2] != like.shape[:2]:
+        raise ValueError(
+            f"{name} is {list(buffer.shape)}, but must be {list(like.shape[:3])} and a head dim."
+        )
+    batch, tokens = buffer.shape[:2]
+    has_gaps = batch > 1 and tokens > 1 and buffer.stride(0) != tokens * buffer.stride(1)
+    return None if has_gaps else buffer.flatten(0, 1)
+
+
 def _into(name: str, buffer: Tensor | None, result: Tensor) -> Tensor:
     if buffer is None or buffer is result:
         return result
@@ -142,6 +165,14 @@ def _into(name: str, buffer: Tensor | None, result: Tensor) -> Tensor:
             f"{list(result.shape)}."
         )
     return buffer.copy_(result)
+
+
+def _dropout(c: Call, seed: Tensor | None = None) -> Any:
+    if not c.dropout_p:
+        return 0.0
+    if seed is None and c.generator is not None:
+        seed = torch.randint(2**62, (2,), generator=c.generator, device=c.q.device)
+    return c.dropout_p if seed is None else fulmen.Dropout(c.dropout_p, seed=seed)
 
 
 def _operands(c: Call, layout: Layout) -> tuple[Any, Any, Any]:
@@ -184,9 +215,5 @@ def _options(c: Call, layout: Layout) -> dict[str, Any]:
         "scale": None if scale is None else float(scale),
         "softcap": c.softcap if c.softcap > 0 else None,
         "alibi": None if c.alibi_slopes is None else c.alibi_slopes.detach(),
+        "free_multiprocessors": c.sm_margin if c.q.is_cuda else 0,
     }
-
-
-def _forward_options(c: Call) -> dict[str, Any]:
-    margin = c.sm_margin if c.q.is_cuda else 0
-    return {"batch_invariant": c.batch_invariant, "free_multiprocessors": margin}

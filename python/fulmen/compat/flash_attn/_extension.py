@@ -34,9 +34,9 @@ def fwd(
     """Return out, lse, S_dmask and rng_state."""
     call = Call(
         2, q, k, v, softmax_scale, causal, (window_size_left, window_size_right), softcap,
-        alibi_slopes=alibi_slopes, dropout_p=dropout_p,
+        alibi_slopes=alibi_slopes, dropout_p=dropout_p, generator=generator,
     )  # fmt: skip
-    return _forward(call, out, return_softmax, generator)
+    return _forward(call, out, return_softmax)
 
 
 def varlen_fwd(
@@ -69,9 +69,9 @@ def varlen_fwd(
         alibi_slopes=alibi_slopes, dropout_p=dropout_p, batch_invariant=num_splits == 1,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k,
         leftpad_k=leftpad_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
-        page_table=block_table,
+        page_table=block_table, generator=generator,
     )  # fmt: skip
-    out, lse, weights, rng_state = _forward(call, out, return_softmax, generator)
+    out, lse, weights, rng_state = _forward(call, out, return_softmax)
     if zero_tensors:
         lse = lse.where(locate(cu_seqlens_q, len(q))[2], -math.inf)
     return out, lse, weights, rng_state
@@ -99,10 +99,10 @@ def bwd(
     rng_state: Tensor | None,
 ) -> _Four:
     """Return dq, dk, dv and softmax_d."""
-    _refuse(generator)
     call = Call(
         2, q, k, v, softmax_scale, causal, (window_size_left, window_size_right), softcap,
         alibi_slopes=alibi_slopes, dropout_p=dropout_p, deterministic=deterministic,
+        generator=generator,
     )  # fmt: skip
     dq, dk, dv = backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
     return dq, dk, dv, softmax_d(call, dout, out)
@@ -135,12 +135,11 @@ def varlen_bwd(
     rng_state: Tensor | None,
 ) -> _Four:
     """Tokens in no sequence get zeros, whatever `zero_tensors` is."""
-    _refuse(generator)
     call = Call(
         2, q, k, v, softmax_scale, causal, (window_size_left, window_size_right), softcap,
         alibi_slopes=alibi_slopes, dropout_p=dropout_p, deterministic=deterministic,
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
+        max_seqlen_k=max_seqlen_k, generator=generator,
     )  # fmt: skip
     dq, dk, dv = backward(call, dout, out, softmax_lse, (dq, dk, dv), rng_state)
     return dq, dk, dv, softmax_d(call, dout, out)
@@ -207,18 +206,10 @@ def cache_call(
     )  # fmt: skip
 
 
-def _forward(
-    call: Call, out: Tensor | None, return_softmax: bool, generator: torch.Generator | None
-) -> _Four:
-    _refuse(generator)
+def _forward(call: Call, out: Tensor | None, return_softmax: bool) -> _Four:
     with torch.no_grad():
         if return_softmax:
             out, lse, seed, weights = attend_with_weights(call, out)
         else:
             (out, lse, seed), weights = attend(call, True, out), call.q.new_empty(0)
     return out, lse, weights, call.q.new_zeros(2, dtype=torch.int64) if seed is None else seed
-
-
-def _refuse(generator: torch.Generator | None) -> None:
-    if generator is not None:
-        raise NotImplementedError("generator must be None: dropout draws from the default one.")

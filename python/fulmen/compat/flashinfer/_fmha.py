@@ -78,7 +78,7 @@ def fmha_varlen(
 ) -> tuple[Tensor, Tensor | None]:
     """Attend over packed (tokens, heads, dim), for the items of `plan_info`, or else for all.
 
-    In a given `out` or `lse`, the rows of other items are not written. `max_qo_len` is not needed.
+    In a given `out` or `lse`, the rows of other items keep their values. `max_qo_len` is not read.
 
     Returns:
         The output, and the LSE to base 2, which is None unless it is given or asked for.
