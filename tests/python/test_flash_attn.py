@@ -353,6 +353,11 @@ def test_signatures_have_the_originals_order():
         assert inspect.getfullargspec(function).args == arguments.split()
 
 
+def test_a_packed_argument_must_be_a_tensor():
+    with pytest.raises(TypeError, match="qkv must be a tensor, not a list"):
+        flash_attn.flash_attn_qkvpacked_func(inputs("cpu", (2, 3), (2, 3)))
+
+
 def test_mistakes_are_named_and_leave_the_cache_alone():
     q, k, v = (x.detach() for x in inputs("cpu", (2, 3), (2, 8)))
     before, cos = k.clone(), torch.ones(8, 16)

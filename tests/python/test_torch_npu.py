@@ -238,6 +238,19 @@ def test_packed_lengths_reach_the_gpu_without_a_wait_cuda():
     assert torch.equal(first[0], second[0])
 
 
+def test_autocast_applies_to_the_gradient_function_too():
+    call = call_of("SBH")
+    narrow = converted(call, lambda name, x: x.bfloat16())
+    results = torch_npu.npu_fusion_attention_v2(**narrow)
+    dy = torch.ones_like(results[0])
+
+    with torch.autocast("cpu"):
+        found = torch_npu.npu_fusion_attention_grad_v2(**for_gradient(call, dy, results))
+
+    wanted = torch_npu.npu_fusion_attention_grad_v2(**for_gradient(narrow, dy, results))
+    assert all(map(torch.equal, found[:3], wanted[:3]))
+
+
 def test_a_traced_call_draws_the_same_pattern():
     call = call_of("BNSD", keep_prob=0.7, seed=2**63 + 3, offset=2**36 - 100)
 

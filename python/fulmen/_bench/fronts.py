@@ -65,7 +65,7 @@ def _arranged(x: Tensor, layout: str) -> Tensor:
 
 def _restored(case: Case, layout: str, x: Tensor) -> Tensor:
     if layout == "TND":
-        return x.unflatten(0, case.q.shape[:2])
+        return x.view(*case.q.shape[:2], *x.shape[1:])
     x = x.unflatten(2, (-1, case.q.shape[3])) if layout[2] == "H" else x
     return x.transpose(0, 1) if layout == "SBH" else x.transpose(1, 2) if layout == "BNSD" else x
 

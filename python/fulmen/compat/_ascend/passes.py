@@ -46,7 +46,8 @@ def backward(
     extras = ["bias"] * isinstance(options["bias"], fulmen.Bias) + ["sinks"] * (a.sink is not None)
     if is_tensor(shape.q) and not shape.framework.is_traced(shape.q):
         for name, x in ("dq", shape.q), ("dk", shape.k), ("dv", shape.v):
-            options[name] = shape.new_result(x.shape, options["out_dtype"] or x.dtype)
+            dtype = options["out_dtype"] or shape.framework.autocast(x[:0]).dtype
+            options[name] = shape.new_result(x.shape, dtype)
     dq, dk, dv, *rest = fulmen.attention_backward(
         eight_bit.operand(shape, dout, "d_scale_dy", d_scale_dy, shape.queries),
         q,

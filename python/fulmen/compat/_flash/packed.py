@@ -15,6 +15,8 @@ def unpack(
     name: str, packed: Tensor, heads_of_q: int | None = None, is_varlen: bool = False
 ) -> tuple[Tensor, ...]:
     """Return the views that "qkv" or "kv" holds, on an axis of their own or that of the heads."""
+    if not isinstance(packed, Tensor):
+        raise TypeError(f"{name} must be a tensor, not a {type(packed).__name__}.")
     heads = None
     if heads_of_q is not None and packed.ndim == 4:
         kv_heads, odd = divmod(packed.shape[2] - heads_of_q, 2)
@@ -34,9 +36,11 @@ def unpack(
 
 def placement_for(k: Tensor) -> Placement | None:
     """If k comes from `unpack`, the gradients should lie as it and the other views do."""
-    if is_traced(k) or not isinstance(k.grad_fn, _Unpack._backward_cls):
+    if is_traced(k):
         return None
-    return Placement(new_gradients=k.grad_fn.new_gradients)
+    node: Any = k.grad_fn
+    is_unpacked = isinstance(node, _Unpack._backward_cls)
+    return Placement(new_gradients=node.new_gradients) if is_unpacked else None
 
 
 def _views(packed: Tensor, heads: list[int] | None) -> tuple[Tensor, ...]:
