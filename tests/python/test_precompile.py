@@ -106,17 +106,34 @@ def test_a_server_compiles_nothing_afterwards(where, folder, monkeypatch):
         ("gemma2", "8 heads over 4, head dim 256, a soft cap, bfloat16", "softcap"),
         ("gpt_oss", "64 heads over 8, head dim 64, sinks, bfloat16", "sinks"),
         ("deepseek_v3", "head dim 192/128, a latent cache", "d192"),
+        ("gemma4_text", "head dim 512", "sliced"),
+        ("mimo_v2_flash", "head dim 192/128, bfloat16", "d192-128"),
+        ("mimo_v2_flash", "head dim 192/128, sinks", "sinks"),
     ],
 )
 def test_the_features_of_a_model_reach_its_kernels(kind, text, kernel, tmp_path):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
 
-    attention = model.read(str(tmp_path / "config.json"), None)
+    kinds = model.read(str(tmp_path / "config.json"), None)
 
-    assert text in str(attention)
+    (attention,) = (x for x in kinds if text in str(x))
     for capability in 80, 90:
         assert any(kernel in x.kernel(capability) for x in problems.of(attention, None, False))
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "dims", "latent"), [(1, (64, 64), None), (128, (192, 128), (512, 64))]
+)
+def test_the_kernels_of_a_model_serve_its_shards(kv_heads, dims, latent):
+    def kernels(heads):
+        sizes = heads, min(kv_heads, heads), dims, latent
+        attention = model.Attention(torch.bfloat16, *sizes, None, False, 0.0)
+        return {x.kernel(90) for x in problems.of(attention, None, False)}
+
+    assert kernels(32) | kernels(16) <= kernels(128)
 
 
 @pytest.mark.parametrize(

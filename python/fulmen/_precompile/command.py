@@ -59,12 +59,14 @@ def _precompile(options: argparse.Namespace) -> None:
 
     from fulmen._precompile import model, problems
 
-    attention = model.read(options.model, _DTYPES.get(options.dtype))
-    wanted = list(problems.of(attention, _CACHE_DTYPES.get(options.cache_dtype), options.training))
+    kinds = model.read(options.model, _DTYPES.get(options.dtype))
+    stored = _CACHE_DTYPES.get(options.cache_dtype)
+    wanted = [x for kind in kinds for x in problems.of(kind, stored, options.training)]
     # Threads that need one kernel wait for each other, so different kernels go first.
     distinct = {problem.kernel(capability): problem for problem in wanted}
     before = {entry.name for entry in _kernel_cache.entries()}
-    print(f"{attention}, on sm_{capability}", flush=True)
+    for kind in kinds:
+        print(f"{kind}, on sm_{capability}", flush=True)
     pool = ThreadPoolExecutor(jobs)
     try:
         compiled = pool.map(lambda x: x.compile(capability), [*distinct.values(), *wanted])

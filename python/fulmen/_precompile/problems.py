@@ -29,7 +29,6 @@ _UNCACHED = ("unmasked", "causal", "ranges", "holes", "packed")
 @dataclass(frozen=True)
 class Problem:
     model: Attention
-    dims: tuple[int, int]
     queries: int
     earlier_keys: int
     form: str
@@ -46,13 +45,12 @@ class Problem:
         _core.precompile(self._fields(), self.is_backward, capability)
 
     def _fields(self) -> Fields:
-        model, (dim, v_dim) = self.model, self.dims
-        kv_heads = 1 if self.is_latent else model.kv_heads
+        model, (dim, v_dim) = self.model, self.model.dims
         keys = self.queries + self.earlier_keys
         rows = (1, keys) if self.cache_dtype is None else (keys // _PAGE_SIZE + 1, _PAGE_SIZE)
         q = torch.empty(1, self.queries, model.heads, dim, dtype=model.dtype)
-        k = q.new_empty(*rows, kv_heads, dim, dtype=self.cache_dtype)
-        v = k[..., :v_dim] if self.is_latent else k.new_empty(*rows, kv_heads, v_dim)
+        k = q.new_empty(*rows, model.kv_heads, dim, dtype=self.cache_dtype)
+        v = k[..., :v_dim] if self.is_latent else k.new_empty(*rows, model.kv_heads, v_dim)
         sinks = torch.empty(model.heads, requires_grad=self.is_backward)
 
         _, fields, _ = translate(
@@ -83,15 +81,18 @@ class Problem:
 
 def of(model: Attention, cache_dtype: str | None, training: bool) -> Iterator[Problem]:
     stored = [model.dtype, *([getattr(torch, cache_dtype)] if cache_dtype else [])]
-    for dims, queries, earlier in itertools.product(model.dims, _QUERIES, _EARLIER_KEYS):
+    cached = [model]
+    if model.latent is not None:
+        cached.append(replace(model, kv_heads=1, dims=(sum(model.latent), model.latent[0])))
+    # Tensor parallelism can leave a GPU smaller groups of heads, and so shorter tiles for decoding.
+    # Groups of two need all of those.
+    shards = [replace(x, heads=2, kv_heads=1) for x in cached if x.heads > 2 * x.kv_heads]
+    for queries, earlier in itertools.product(_QUERIES, _EARLIER_KEYS):
         for form in _UNCACHED:
-            problem = Problem(model, dims, queries, earlier, form)
+            problem = Problem(model, queries, earlier, form)
             yield problem
             if training:
                 yield replace(problem, dropout=model.dropout)
                 yield replace(problem, dropout=model.dropout, is_backward=True)
-        for form, dtype in itertools.product(("causal", "packed"), stored):
-            yield Problem(model, dims, queries, earlier, form, dtype)
-            if model.latent is not None:
-                absorbed = sum(model.latent), model.latent[0]
-                yield Problem(model, absorbed, queries, earlier, form, dtype, is_latent=True)
+        for layer, form, dtype in itertools.product(cached + shards, ("causal", "packed"), stored):
+            yield Problem(layer, queries, earlier, form, dtype, is_latent=layer.dims != model.dims)
