@@ -39,15 +39,17 @@ class _Shared:
     call follows from values that may change, so it cannot be kept.
     """
 
-    __slots__ = ("fields", "is_settled")
+    __slots__ = ("fields", "is_settled", "terms")
 
     def __init__(self) -> None:
         self.fields: Fields | None = None
         self.is_settled = False
+        self.terms: list[Array] = []  # The tensors that could come to need a gradient.
 
     def compare(self, fields: Fields) -> None:
         earlier = self.fields
         self.fields = {name: x for name, x in fields.items() if name not in _operands.OF_A_LAYER}
+        self.terms = [x for x in self.fields.values() if is_tensor(x) and x.is_floating_point()]
         self.is_settled = earlier is not None and all(
             name in earlier and x.data_ptr() == earlier[name].data_ptr()
             for name, x in self.fields.items()
@@ -103,7 +105,7 @@ class Plan:
         if (key := framework.signature_of(layer)) is not None:
             key = (key, *layer) if is_wrapped else key
             shared = framework.remember(self._shared, key, first, _Shared)
-            if shared.is_settled:
+            if shared.is_settled and not (shared.terms and framework.needs_gradient(*shared.terms)):
                 layer.update(shared.fields or ())
                 out_dtype = self._options.get("out_dtype")
                 if out_dtype is not None or "format" in layer:

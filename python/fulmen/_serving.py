@@ -83,6 +83,12 @@ def add_cache(
     if cache._counting != 0:
         fields["cache_counting"] = cache._counting
     _shape_new_tokens(fields, count)
+    is_packed_like_q = "new_offsets" in held and "new_offsets" not in cache._held
+    if is_packed_like_q and fields["new_k"].shape[1] != q.shape[1]:
+        raise ValueError(
+            f"attention: new_k has {fields['new_k'].shape[1]} tokens and q has {q.shape[1]}, but "
+            "they share q_offsets. If they are packed differently, give the Cache new_offsets."
+        )
 
     if not is_compiling() and not framework.is_traced(q):
         # Every layer of a step brings the same values.
@@ -125,6 +131,13 @@ def _add_rotary(framework: Framework, fields: Fields, rotary: Rotary) -> None:
                 f"attention: the rotary {name} must be [positions, pairs], not {list(table.shape)}."
             )
         fields[f"rotary_{name}"] = table
+    pairs = rotary._cos.shape[1]
+    dim = sum(fields[name].shape[3] for name in ("q", "q_tail") if name in fields)
+    if 2 * pairs > dim:
+        raise ValueError(
+            f"attention: the rotary tables have {pairs} pairs, but q has only {dim} columns. If "
+            "they hold each angle twice, as those of transformers do, pass their first halves."
+        )
     fields["rotary_column"] = rotary._column
     fields["rotary_interleaved"] = 1 if rotary._interleaved else 0
     fields["rotary_same_position"] = 1 if rotary._same_position else 0

@@ -154,6 +154,17 @@ def test_a_settled_plan_still_refuses_bad_arguments():
     assert same_bytes(k, before)
 
 
+def test_a_plan_that_settled_without_gradients_does_not_drop_that_of_its_bias():
+    q, k, v, _ = random_inputs("cpu", queries=3)
+    plan = fulmen.plan(bias=torch.zeros(1, 1, 3, 3, requires_grad=True))
+    with torch.no_grad():
+        for _ in range(3):
+            plan.run(q, k, v)
+
+    with pytest.raises(NotImplementedError, match="bias requires a gradient"):
+        plan.run(q, k, v)
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("planned", [False, True], ids=["call", "plan"])
 def test_a_compiled_step_appends_in_place(planned, device):

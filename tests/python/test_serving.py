@@ -86,8 +86,8 @@ def paged(x, page_size, filler):
 
 
 @pytest.mark.parametrize("filler", [math.nan, math.inf])
-def test_unused_slots_change_nothing(filler, device):
-    q, k, v, _ = ramp(device, torch.bfloat16, queries=1, keys=128)
+def test_unused_slots_change_nothing(filler, dtype, device):
+    q, k, v, _ = ramp(device, dtype, queries=1, keys=128)
     is_used = (torch.arange(128) < torch.tensor([[1], [45]])).to(device)[..., None, None]
     rows = [x.where(is_used, filler) for x in (k, v)]
     pages = [paged(x[:, :13], 4, filler) for x in (k, v)]

@@ -134,6 +134,12 @@ REFUSALS = [
     ({"rotary": (TABLE, TABLE)}, TypeError, "must be a fulmen.Rotary"),
     ({"rotary": Rotary(TABLE[:4], TABLE[:4])}, ValueError, "positions from 4 to 4"),
     ({"rotary": Rotary(TABLE, TABLE, column=56)}, ValueError, "rotated columns"),
+    ({"rotary": Rotary(*[TABLE.repeat(1, 8)] * 2)}, ValueError, "64 pairs.*first halves"),
+    (
+        {"q": Q[:, 0], "sequences": Sequences([0, 1, 2]), "new_k": K[0, :5], "new_v": V[0, :5]},
+        ValueError,
+        "new_k has 5 tokens and q has 2",
+    ),
     ({"q": Q[:, 0], "sequences": Sequences([0, 1, 2], [0, 3, 7])}, ValueError, "only q"),
     ({"q": with_gradient(Q)}, NotImplementedError, "q requires a gradient.*through a cache"),
     ({"new_k": with_gradient(NEW), "new_v": NEW}, NotImplementedError, "new_k requires a grad"),
