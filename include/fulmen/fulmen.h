@@ -357,6 +357,14 @@ typedef struct fulmen_arguments {
   const void* rotary_cos;
   const void* rotary_sin;
   const int32_t* rotary_positions;
+
+  /* For a problem that is part of a larger one, and must draw that one's dropout. Its queries and
+   * keys start at these positions, which are multiples of 16. Of the larger problem's heads,
+   * so many come before its own, and so many after. */
+  int64_t dropout_first_query;
+  int64_t dropout_first_key;
+  int64_t dropout_heads_before;
+  int64_t dropout_heads_after;
 } fulmen_arguments;
 
 /* What a plan will do. The strings live as long as the plan. */

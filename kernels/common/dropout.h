@@ -91,9 +91,16 @@ struct Dropout {
   PackedBits given;  // If present, in place of a drawn pattern.
   uint32_t keep;
   float scale;  // 1 / (1 - dropout), or 0 if nothing is kept.
+  // Where the problem lies in a larger one whose pattern it draws. Whoever draws adds the
+  // positions.
+  int32_t first_query;
+  int32_t first_key;
+  int32_t first_head;
+  int32_t other_heads;
 
   FULMEN_INLINE Pattern pattern(const Head& head, int32_t heads) const {
-    const uint64_t index = static_cast<uint64_t>(head.sequence) * heads + head.index;
+    const uint64_t index =
+        static_cast<uint64_t>(head.sequence) * (heads + other_heads) + (head.index + first_head);
     if (!seed_and_offset) return Pattern::of(seed, offset, index, keep);
     return Pattern::of(seed_and_offset[0], seed_and_offset[seed_stride], index, keep);
   }

@@ -111,9 +111,10 @@ class Hooks {
     return gather([&](int query, int key) { return p_.dropout.given.word(head_, query, key); });
   }
   FULMEN_INLINE DrawnBits<kColumns, kByKey> drawn(int heads) const {
-    return DrawnBits<kColumns, kByKey>::draw(p_.dropout.pattern(head_, heads),
-                                             kByKey ? first_key_ : first_query_,
-                                             kByKey ? first_query_ : first_key_);
+    const int query = first_query_ + p_.dropout.first_query;
+    const int key = first_key_ + p_.dropout.first_key;
+    return DrawnBits<kColumns, kByKey>::draw(p_.dropout.pattern(head_, heads), kByKey ? key : query,
+                                             kByKey ? query : key);
   }
   FULMEN_INLINE auto kept(int heads) const {
     if constexpr (kFeatures.dropout == DropoutSource::kGiven) {

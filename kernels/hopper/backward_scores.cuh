@@ -52,7 +52,8 @@ class Weigher {
       if constexpr (requires { item_.pattern; }) {
         Pattern pattern = item_.pattern;
         pattern.head += record_.header.head;
-        drawn = Drawn::draw(pattern, warp_key(), record_.header.first_query);
+        drawn = Drawn::draw(pattern, warp_key() + p_.features.dropout.first_key,
+                            record_.header.first_query + p_.features.dropout.first_query);
       } else {
         drawn = hooks().drawn(p_.geometry.heads);
       }

@@ -102,6 +102,10 @@ constexpr std::array kFields{
     Field{"dout_format", kDoutFormat, 0, 0},
     ARGUMENT(seed, kSeed),
     ARGUMENT(seed_offset, kSeed),
+    ARGUMENT(dropout_first_query, kSeed),
+    ARGUMENT(dropout_first_key, kSeed),
+    ARGUMENT(dropout_heads_before, kSeed),
+    ARGUMENT(dropout_heads_after, kSeed),
     ARGUMENT(status, kStatus),
     ARGUMENT(tile_map, kTileMap),
 };

@@ -20,7 +20,7 @@ enum class Kind : uint8_t {
   kBand,    // The anchors and distances of left and right.
   kFormat,  // The fulmen_dtype of the codes in q, k, v, the tails and the new tokens.
   kDoutFormat,
-  kSeed,  // This and the next two are arguments only.
+  kSeed,  // Or another int64 of dropout. This and the next two are arguments only.
   kStatus,
   kTileMap
 };

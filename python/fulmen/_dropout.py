@@ -35,12 +35,25 @@ class Dropout:
     keep_bits: Array | None = None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DropoutPart(Dropout):
+    """Draws the pattern of a larger problem. fulmen.h describes the fields."""
+
+    first_query: int = 0
+    first_key: int = 0
+    heads_before: int = 0
+    heads_after: int = 0
+
+
 def add_dropout(framework: Framework, fields: Fields, dropout: Any) -> bool:
     """Return whether a seed has yet to be drawn."""
     if not isinstance(dropout, Dropout):
         dropout = Dropout(dropout)
     p, q = _probability(dropout), fields["q"]
     fields["dropout"] = p
+    if isinstance(dropout, DropoutPart):
+        for name in "first_query", "first_key", "heads_before", "heads_after":
+            fields[f"dropout_{name}"] = getattr(dropout, name)
     if dropout.keep is not None:
         keep = checked(framework, "Dropout's keep", dropout.keep, q, ("bool",))
         fields["dropout_mask"] = with_axes("Dropout's keep", keep, OVER_SCORES)

@@ -159,8 +159,9 @@ void Window::draw_pattern(int32_t cell) {
     const Head head = queries_.tile().segment.head(queries_.head(row));
     const int32_t query = queries_.query(row);
     std::array<uint64_t, kSteps.size()> kept;
-    extras_.kernels.draw(extras_.dropout.pattern(head, extras_.problem.heads), query,
-                         first_ + cell * kCell, kept.data());
+    const Dropout& dropout = extras_.dropout;
+    extras_.kernels.draw(dropout.pattern(head, extras_.problem.heads), query + dropout.first_query,
+                         first_ + cell * kCell + dropout.first_key, kept.data());
     const int mine = place_in_group(query);
     for (int place = mine; place < std::ssize(kSteps); ++place) {
       const int64_t other = row + int64_t{kSteps[place] - kSteps[mine]} * queries_.step();

@@ -120,6 +120,30 @@ void check_seed(const Problem& problem, const fulmen_arguments& a) {
   }
 }
 
+void check_dropout_place(const Problem& problem, const fulmen_arguments& a) {
+  const auto check = [&](const char* name, int64_t value, int64_t step) {
+    if (value == 0) return;
+    if (!problem.has_dropout() || is_present(problem.dropout_mask)) {
+      fail(kInvalid, name, " is set, but the problem draws no dropout.");
+    }
+    if (value < 0 || value % step != 0 || value > kMaxExtent) {
+      fail(kInvalid, name, " is ", value, ", but must be a multiple of ", step, " from 0 to ",
+           kMaxExtent, ".");
+    }
+  };
+  check("dropout_first_query", a.dropout_first_query, 16);
+  check("dropout_first_key", a.dropout_first_key, 16);
+  check("dropout_heads_before", a.dropout_heads_before, 1);
+  check("dropout_heads_after", a.dropout_heads_after, 1);
+  // The Hopper kernels number the heads of all sequences in 32 bits.
+  const int64_t heads = problem.heads + a.dropout_heads_before + a.dropout_heads_after;
+  if (heads != problem.heads && (heads > kMaxExtent || heads * problem.sequences > kMaxExtent)) {
+    fail(kInvalid, "dropout_heads_before and dropout_heads_after make ", heads,
+         " heads in each of ", problem.sequences, " sequences, but there may be at most ",
+         kMaxExtent, " in all.");
+  }
+}
+
 void check_tile_map(const Problem& problem, const fulmen_arguments& a) {
   if (problem.has_tile_map == 0 && (a.tile_map != nullptr || a.tile_map_bytes != 0)) {
     fail(kInvalid, "tile_map or tile_map_bytes is set, but the problem's has_tile_map is 0.");
@@ -138,6 +162,7 @@ void check_tile_map(const Problem& problem, const fulmen_arguments& a) {
 void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for_map) {
   check_device_fields(problem, a);
   check_seed(problem, a);
+  check_dropout_place(problem, a);
   check_tile_map(problem, a);
   const auto& fields = tensor_fields();
   std::array<const void*, kTensorFields> pointers{};

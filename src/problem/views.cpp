@@ -61,7 +61,11 @@ Dropout Problem::dropout_of(const fulmen_arguments& a) const {
           .seed_stride = dropout_seed.strides[0],
           .given = {},
           .keep = keep_level(dropout),
-          .scale = dropout == 1 ? 0.0F : static_cast<float>(1 / (1 - dropout))};
+          .scale = dropout == 1 ? 0.0F : static_cast<float>(1 / (1 - dropout)),
+          .first_query = static_cast<int32_t>(a.dropout_first_query),
+          .first_key = static_cast<int32_t>(a.dropout_first_key),
+          .first_head = static_cast<int32_t>(a.dropout_heads_before),
+          .other_heads = static_cast<int32_t>(a.dropout_heads_before + a.dropout_heads_after)};
 }
 
 ScoreTerms Problem::terms(const fulmen_arguments& a) const {

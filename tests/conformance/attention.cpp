@@ -197,6 +197,10 @@ fulmen_arguments Attention::arguments(fulmen_pass pass) {
     a.seed = c.dropout_seed;
     a.seed_offset = c.dropout_offset;
   }
+  a.dropout_first_query = c.dropout_first_query;
+  a.dropout_first_key = c.dropout_first_key;
+  a.dropout_heads_before = c.dropout_heads_before;
+  a.dropout_heads_after = c.dropout_heads_after;
   return a;
 }
 

@@ -86,6 +86,10 @@ void print_terms(std::ostream& text, const Case& c) {
 void print_dropout_and_types(std::ostream& text, const Case& c) {
   if (c.dropout != 0) text << ", dropout " << c.dropout;
   if (c.has_seed_tensor) text << " with a seed tensor";
+  if (c.dropout_first_key != 0) {
+    text << " from query " << c.dropout_first_query << ", key " << c.dropout_first_key
+         << " and head " << c.dropout_heads_before;
+  }
   print_form(text, "dropout_mask", c.dropout_mask);
   print_form(text, "weights", c.weights);
   if (c.tail != 0) text << ", tail " << c.tail;

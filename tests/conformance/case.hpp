@@ -210,6 +210,11 @@ struct Case {
   int64_t dropout_seed = 0;
   int64_t dropout_offset = 0;
   bool has_seed_tensor = false;
+  // Where the problem lies in the one whose pattern it draws.
+  int32_t dropout_first_query = 0;
+  int32_t dropout_first_key = 0;
+  int32_t dropout_heads_before = 0;
+  int32_t dropout_heads_after = 0;
   OverScores dropout_mask;
 
   OverScores weights;

@@ -124,6 +124,12 @@ void draw_dropout(Dice& dice, int source, Case& c) {
     const uint64_t high = dice.bits();
     *number = static_cast<int64_t>(high << 32 | dice.bits()) >> (c.has_seed_tensor ? 11 : 0);
   }
+  Dice place(static_cast<uint32_t>(c.dropout_seed));
+  if (place.one_in(2)) return;
+  c.dropout_first_query = 16 * place.pick({0, 1, 7, 65539});
+  c.dropout_first_key = 16 * place.pick({1, 2, 13, 60'000'001});
+  c.dropout_heads_before = place.pick({0, 1, 5});
+  c.dropout_heads_after = place.pick({0, 2});
 }
 
 ScaleForm draw_scales(Dice& dice) {

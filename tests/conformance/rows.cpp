@@ -144,12 +144,14 @@ class Rules {
   }
 
   void draw_pattern(const Sequence& sequence, int head, int i) {
+    const int64_t heads = c_.dropout_heads_before + c_.heads + c_.dropout_heads_after;
     const fulmen_pattern pattern{.size = sizeof pattern,
                                  .dropout = c_.dropout,
                                  .seed = static_cast<uint64_t>(c_.dropout_seed),
                                  .seed_offset = static_cast<uint64_t>(c_.dropout_offset),
-                                 .head = int64_t{sequence.index} * c_.heads + head,
-                                 .first_query = i,
+                                 .head = sequence.index * heads + c_.dropout_heads_before + head,
+                                 .first_query = c_.dropout_first_query + i,
+                                 .first_key = c_.dropout_first_key,
                                  .queries = 1,
                                  .keys = sequence.keys};
     drawn_.resize(sequence.keys);

@@ -23,6 +23,7 @@ _INTEGERS = (
     *("q_scale_block", "k_scale_block", "v_scale_block", "dout_scale_block"),
     *("cache_format", "cache_counting", "batch_invariant", "free_multiprocessors"),
     *("rotary_column", "rotary_interleaved", "rotary_same_position"),
+    *("dropout_first_query", "dropout_first_key", "dropout_heads_before", "dropout_heads_after"),
 )
 _NUMBERS = ("softcap", "bias_scale", "bias2_scale", "dropout")
 

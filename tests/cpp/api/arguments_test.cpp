@@ -103,6 +103,9 @@ TEST_F(Run, RefusesASeedOrAMapThatItWouldNotUse) {
   EXPECT_THAT([&] { ramp_.plan.build_tile_map(arguments_); }, Refuses("has_tile_map = 0"));
   arguments_.seed_offset = 1;
   expect_refusal(ramp_, "seed or seed_offset is set, but the problem has no dropout");
+  arguments_.seed_offset = 0;
+  arguments_.dropout_first_key = 16;
+  expect_refusal(ramp_, "dropout_first_key is set, but the problem draws no dropout");
 }
 
 // The mask shows the first three of seven keys.
