@@ -4,13 +4,17 @@ A Python context is a generator. It yields the names that the example needs, and
 that the example has bound. A C or C++ context is the declarations that the example needs.
 """
 
+import contextlib
+import os
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 import fulmen
+import fulmen.distributed
 
 PYTHON = {}
 
@@ -149,6 +153,36 @@ def paged_decode():
 def tokens_first():
     x = yield qkv(9, 1, 32 * 128)
     assert_attends(*(x[name].reshape(9, 32, 128) for name in ("out", *"qkv")), is_causal=True)
+
+
+@contextlib.contextmanager
+def one_rank():
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+@context("distributed.md", "A call")
+def sharded_documents():
+    whole = {f"whole_{name}": x for name, x in qkv(1, 4096, 1, 8).items()}
+    with one_rank():
+        x = yield whole
+    assert_attends(*(y[:, 3000:] for y in (x["whole_out"], *whole.values())), is_causal=True)
+
+
+@context("distributed.md", "Ring, heads, or both")
+def mesh():
+    with one_rank():
+        x = yield {
+            "distributed": fulmen.distributed,
+            "device": "cpu",
+            "nodes": 1,
+            "gpus_by_node": 1,
+        }
+    assert len(x["sharding"].positions) == 4096
 
 
 C = {
