@@ -10,6 +10,9 @@ import tokenizers
 import torch
 import transformers
 
+import rank_programs
+import ranks
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -81,3 +84,18 @@ def test_demo_agrees_with_stock_attention(run, tiny_model, device, monkeypatch):
     else:
         assert "in bf16." in out
     assert max(logits, gradients) < (1e-4 if device == "cpu" else 3e-2)
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_finetuning_across_ranks_matches_one_process(tiny_model, where):
+    arguments = EXAMPLES / "finetune_across_ranks.py", tiny_model, tiny_model, where
+    leader = ranks.SERVER.Process(target=rank_programs.finetune, args=arguments)
+
+    leader.start()
+    leader.join()
+
+    assert leader.exitcode == 0, [x.read_text() for x in tiny_model.glob("rank*.txt")]
+    out = (tiny_model / "out0.txt").read_text()
+    losses = numbers(r"(?m)^ +\d+ +([\d.]+) +[\d.]+$", out)
+    assert losses[2] < losses[1] < losses[0]
+    assert numbers(r"largest gap: (\S+)", out)[0] < (1e-5 if where == "cpu" else 5e-3)
