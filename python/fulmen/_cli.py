@@ -9,6 +9,7 @@ from importlib import metadata
 
 from fulmen import _core, _kernel_cache
 from fulmen._bench import command as bench
+from fulmen._bench import ranks_command
 from fulmen._precompile import command as precompile
 from fulmen.compat import _paddle_command
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         run=_info
     )
     bench.add_arguments(commands.add_parser("bench", help="time Fulmen beside its peers"))
+    ranks_command.add_arguments(commands.add_parser("bench-ranks", help="project several GPUs"))
     precompile.add_arguments(commands.add_parser("precompile", help="compile a model's kernels"))
     _kernel_cache.add_arguments(commands.add_parser("cache", help="list or clear compiled kernels"))
     _paddle_command.add_arguments(commands.add_parser("paddle", help="put Fulmen under Paddle"))

@@ -1,0 +1,174 @@
+"""Projects a ring of GPUs from one.
+
+Each rank's rounds run in turn on this device, with nothing transferred, and are timed. The bytes
+that they would transfer are then set against given link rates.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fulmen
+from fulmen import masks
+from fulmen.distributed import _ring
+from fulmen.distributed._coverage import Coverage
+from fulmen.distributed._group import Messages
+from fulmen.distributed._options import Options
+from fulmen.distributed._schedule import Round, Schedule
+from fulmen.distributed._tiling import Tiling, balanced_owners
+
+DIM = 128
+HEADS, KV_HEADS = 32, 8  # Of the layer that is projected.
+BYTES_BY_KEY = KV_HEADS * 2 * DIM * 2  # k and v in bf16. Their gradients, in fp32, take twice that.
+
+Table = np.ndarray[Any, Any]
+
+
+class Measured(NamedTuple):
+    """Each is (ranks, rounds)."""
+
+    forward: Table  # Seconds, for HEADS heads.
+    backward: Table
+    keys: Table  # The greater of the keys sent and received.
+
+
+class Stopwatch:
+    """Stands in for the link, and notes when the device reaches each round."""
+
+    def __init__(self, keys: Tensor) -> None:
+        self._keys = keys
+        self._marks: list[Any] = []
+
+    def inbox(self, like: Tensor, rows: int) -> Tensor:
+        if like.dtype == self._keys.dtype:
+            return self._keys[:rows]
+        return like.new_empty(rows, *like.shape[1:])
+
+    def start(self, like: Tensor, sends: Messages, receives: Messages) -> Callable[[], None]:
+        return self.mark if like.dtype == self._keys.dtype else lambda: None
+
+    def mark(self) -> None:
+        if self._keys.is_cuda:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def seconds(self) -> list[float]:
+        if not self._keys.is_cuda:
+            return [end - start for start, end in pairwise(self._marks)]
+        self._marks[-1].synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in pairwise(self._marks)]
+
+
+def document_lengths(tokens: int) -> list[int]:
+    """Seeded, and log-uniform from a thousandth to a quarter of the sequence."""
+    lengths = np.ceil(tokens * 2 ** np.random.default_rng(0).uniform(-10, -2, 1024))
+    ends = np.unique(np.cumsum(lengths.astype(np.int64)).clip(None, tokens))
+    return [int(length) for length in np.diff(ends, prepend=0)]
+
+
+def compile_kernels(device: torch.device) -> None:
+    """All at once, since that is a good part of a short run."""
+    x = torch.zeros(1, 4096, 2, DIM, dtype=torch.bfloat16, device=device)
+    rows = torch.ones(1, 2, 4096, device=device)
+    ranges = masks.key_ranges(np.tile([0, 64], (4096, 1)))
+    with ThreadPoolExecutor(4) as pool:
+        forward: Callable[..., Any] = fulmen.attention
+        jobs = []
+        for mask in None, ranges:
+            both: dict[str, Any] = {"mask": mask, "out_dtype": torch.float32}
+            jobs.append(pool.submit(forward, x, x, x, **both))
+            both |= {"row_max": rows, "row_sum": rows}
+            jobs.append(pool.submit(fulmen.attention_backward, x, x, x, x, x, **both))
+        for job in jobs:
+            job.result()
+
+
+def plan_ranks(
+    mask: masks.Mask, tiling: Tiling, ranks: int, like: Tensor
+) -> tuple[Table, list[list[Round]]]:
+    """Return the owner of each tile, and each rank's rounds."""
+    coverage = Coverage(mask, tiling, 1, 1, like)
+    owners = balanced_owners(coverage.work.sum(1, dtype=np.int64), ranks)
+    schedule = Schedule(coverage, owners, ranks)
+    return owners, [schedule.of_rank(rank, slice(0, 1), False) for rank in range(ranks)]
+
+
+def measure(plans: list[list[Round]], heads: int, device: torch.device) -> Measured:
+    most = max(one.keys for rounds in plans for one in rounds)
+    keys = torch.randn(most, 1, heads, 2 * DIM, dtype=torch.bfloat16, device=device)
+    inputs = torch.randn(4, 1, most, heads, DIM, dtype=torch.bfloat16, device=device)
+
+    def run(rounds: list[Round]) -> Stopwatch:
+        watch = Stopwatch(keys)
+        ring = _ring.Ring(watch, rounds, Options())
+        q, k, v, dout = inputs[:, :, : rounds[0].keys]
+        watch.mark()
+        total = _ring.forward(ring, q, k, v, None)
+        watch.mark()
+        _ring.backward(ring, q, k, v, total, dout, None)
+        watch.mark()
+        return watch
+
+    # The untimed ranks fill the allocator, settle the clock and put the host ahead of a GPU.
+    untimed = plans[:: len(plans) // (1 + len(plans) // 16)]
+    watches = [run(rounds) for rounds in untimed + plans][len(untimed) :]
+    forward, backward = np.hsplit(np.array([x.seconds() for x in watches]) * (HEADS / heads), 2)
+    moved = [
+        [max(one.keys, sum(at.stop - at.start for _, at in one.sends)) for one in rounds[1:]]
+        for rounds in plans
+    ]
+    return Measured(forward, backward, np.pad(np.array(moved), ((0, 0), (1, 0))))
+
+
+def projected_seconds(measured: Measured, bytes_per_second: float) -> float:
+    """Of both passes, if in every round all ranks wait for the slowest kernel and transfer."""
+    transfer = measured.keys.max(0) * BYTES_BY_KEY / bytes_per_second
+    following, returning = np.append(transfer[1:], 0), 2 * np.append(0, transfer[:-1])
+    forward = np.maximum(measured.forward.max(0), following)
+    backward = np.maximum(measured.backward.max(0), following + returning)
+    return float(forward.sum() + backward.sum() + 2 * transfer[-1])
+
+
+def report(options: argparse.Namespace) -> None:
+    device = torch.device(options.device)
+    if device.type == "cuda":
+        compile_kernels(device)
+    lengths = document_lengths(options.tokens)
+    # With the ranks for each head that is timed. Documents leave a rank less work in each round.
+    kinds = {
+        "causal": (masks.causal(), 32),
+        "documents": (masks.causal() & masks.documents(lengths), 8),
+    }
+    where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    print(
+        f"{options.tokens:,} tokens, in one document or in {len(lengths)}. Milliseconds for both "
+        f"passes of a bf16 layer with {HEADS} heads, {KV_HEADS} KV heads and head dim {DIM}.\n"
+        f"Compute is measured on {where}, and scaled from the heads timed. The times at link "
+        "rates are a PROJECTION: nothing was transferred.\n"
+    )
+    links = "".join(f"{f'at {rate:g} GB/s':>14}" for rate in options.links)
+    print(f"mask       ranks  rounds  heads timed  mean rank  slowest / mean  GB by rank{links}")
+    for name, (mask, ranks_by_head) in kinds.items():
+        for ranks in options.ranks:
+            heads = options.heads or max(1, ranks // ranks_by_head)
+            tiling = Tiling.of(options.tokens, ranks)
+            _, plans = plan_ranks(mask, tiling, ranks, torch.empty(0, device=device))
+            measured = measure(plans, heads, device)
+            totals = measured.forward.sum(1) + measured.backward.sum(1)
+            gigabytes = 4 * measured.keys.sum(1).max() * BYTES_BY_KEY / 1e9
+            projected = [projected_seconds(measured, rate * 1e9) for rate in options.links]
+            print(
+                f"{name:<10}{ranks:>6}{len(plans[0]):>8}{heads:>13}{totals.mean() * 1e3:>11.1f}"
+                f"{totals.max() / totals.mean():>16.3f}{gigabytes:>12.2f}"
+                + "".join(f"{seconds * 1e3:>14.1f}" for seconds in projected),
+                flush=True,
+            )
