@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <string>
 #include <utility>
 
@@ -36,12 +35,6 @@ int64_t integer(const Field& field, nb::handle value) {
     throw nb::python_error();
   }
   return result;
-}
-
-template <class T>
-void store(fulmen_arguments& arguments, const Field& field, T value) {
-  std::memcpy(reinterpret_cast<char*>(&arguments) + field.in_arguments,
-              static_cast<const void*>(&value), sizeof(T));
 }
 
 fulmen_layout compact(const Shape& shape) {

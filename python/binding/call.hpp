@@ -17,6 +17,9 @@ class Call {
  public:
   Call(const nb::dict& fields, fulmen_pass pass, int32_t threads);
 
+  // Makes the tensors stand for ones on that CUDA device.
+  void move_to_gpu(int32_t ordinal) { description_.set_device({FULMEN_CUDA, ordinal}); }
+
   void run(nb::handle allocate);
   nb::dict describe(int32_t capability) const;
   void precompile(int32_t capability) const;

@@ -135,6 +135,13 @@ const Field& field_at(size_t index) { return kFields[index]; }
 
 size_t index_of(const Field& field) { return &field - kFields.data(); }
 
+const Field* find_field(std::string_view name) {
+  for (const Field& field : kFields) {
+    if (name == field.name) return &field;
+  }
+  return nullptr;
+}
+
 const Field& field_named(const char* name) { return field_named(nb::str(name)); }
 
 const Field& field_named(nb::handle name) {

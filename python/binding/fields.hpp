@@ -5,6 +5,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <string_view>
+
+#include "fulmen/fulmen.h"
 
 namespace fulmen::python {
 
@@ -36,6 +40,15 @@ constexpr size_t kMostFields = 96;
 
 const Field& field_at(size_t index);
 size_t index_of(const Field& field);
+
+template <class T>
+void store(fulmen_arguments& arguments, const Field& field, T value) {
+  std::memcpy(reinterpret_cast<char*>(&arguments) + field.in_arguments,
+              static_cast<const void*>(&value), sizeof(T));
+}
+
+// Null if there is none.
+const Field* find_field(std::string_view name);
 
 // Raises TypeError if there is none. Call it with the GIL held.
 const Field& field_named(nanobind::handle name);

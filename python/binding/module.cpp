@@ -10,6 +10,7 @@
 #include "fmha.hpp"
 #include "fulmen/fulmen.h"
 #include "status.hpp"
+#include "xla_handlers.hpp"
 
 namespace fulmen::python {
 namespace {
@@ -22,6 +23,16 @@ void run(const nb::dict& fields, bool backward, int32_t threads, nb::handle allo
 
 nb::dict describe(const nb::dict& fields, bool backward, int32_t threads, int32_t capability) {
   return Call(fields, pass_of(backward), threads).describe(capability);
+}
+
+nb::dict describe_on_gpu(const nb::dict& fields, bool backward, int32_t ordinal) {
+  Call call(fields, pass_of(backward), 0);
+  call.move_to_gpu(ordinal);
+  return call.describe(0);
+}
+
+nb::capsule xla_handler(bool for_gpu) {
+  return {reinterpret_cast<void*>(for_gpu ? handle_on_gpu : handle_on_cpu)};
 }
 
 void precompile(const nb::dict& fields, bool backward, int32_t capability) {
@@ -72,6 +83,8 @@ void add_nvrtc_folder(const nb::bytes& folder) { check(fulmen_add_nvrtc_folder(f
 void define(nb::module_& module) {
   module.def("run", run);
   module.def("describe", describe, nb::arg(), nb::arg(), nb::arg(), nb::arg() = 0);
+  module.def("describe_on_gpu", describe_on_gpu);
+  module.def("xla_handler", xla_handler);
   module.def("precompile", precompile);
   module.def("kernel_cache_folder", kernel_cache_folder);
   module.def("build_tile_map", build_tile_map);

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <list>
 #include <map>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -12,26 +13,23 @@
 namespace fulmen::python {
 namespace {
 
-SharedPlan create_plan(const fulmen_problem& problem) {
-  fulmen_plan* plan = nullptr;
-  check(fulmen_plan_create(&problem, &plan));
-  return {plan, fulmen_plan_destroy};
-}
-
 class PlanCache {
  public:
-  SharedPlan get(const Description& description) {
-    if (const auto found = index_.find(description.bytes()); found != index_.end()) {
-      entries_.splice(entries_.begin(), entries_, found->second);
-      return found->second->plan;
-    }
-    entries_.push_front({std::string(description.bytes()), create_plan(description.problem())});
+  SharedPlan find(std::string_view problem) {
+    const auto found = index_.find(problem);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return found->second->plan;
+  }
+
+  void keep(std::string_view problem, const SharedPlan& plan) {
+    if (index_.contains(problem)) return;
+    entries_.push_front({std::string(problem), plan});
     index_.emplace(entries_.front().problem, entries_.begin());
     if (entries_.size() > kCapacity) {
       index_.erase(entries_.back().problem);
       entries_.pop_back();
     }
-    return entries_.front().plan;
   }
 
  private:
@@ -46,15 +44,39 @@ class PlanCache {
   std::unordered_map<std::string_view, std::list<Entry>::iterator> index_;
 };
 
+struct Caches {
+  std::mutex mutex;
+  std::map<std::string, PlanCache> by_family;
+};
+
 }  // namespace
 
-SharedPlan plan_for(const Description& description) {
+fulmen_status find_plan(const Description& description, SharedPlan& plan) {
   // A plan depends on this variable too, so each of its values has a cache.
   const char* family =
       description.device().type == FULMEN_CUDA ? std::getenv("FULMEN_GPU_KERNELS") : nullptr;
   // Never destroyed: daemon threads may still call while the process exits.
-  static auto* const caches = new std::map<std::string, PlanCache>;
-  return (*caches)[family == nullptr ? "" : family].get(description);
+  static auto* const caches = new Caches;
+  std::unique_lock lock(caches->mutex);
+  PlanCache& cache = caches->by_family[family == nullptr ? "" : family];
+  plan = cache.find(description.bytes());
+  if (plan != nullptr) return FULMEN_OK;
+
+  lock.unlock();
+  const fulmen_problem problem = description.problem();
+  fulmen_plan* created = nullptr;
+  const fulmen_status status = fulmen_plan_create(&problem, &created);
+  if (status != FULMEN_OK) return status;
+  plan = {created, fulmen_plan_destroy};
+  lock.lock();
+  cache.keep(description.bytes(), plan);
+  return FULMEN_OK;
+}
+
+SharedPlan plan_for(const Description& description) {
+  SharedPlan plan;
+  check(find_plan(description, plan));
+  return plan;
 }
 
 }  // namespace fulmen::python

@@ -11,7 +11,10 @@ namespace fulmen::python {
 // Shared, since a plan may leave the cache while another thread runs it.
 using SharedPlan = std::shared_ptr<const fulmen_plan>;
 
-// Call it with the GIL held, which is the cache's lock.
+// Any thread may call it.
+fulmen_status find_plan(const Description& description, SharedPlan& plan);
+
+// The same with a Python exception for a failure. Call it with the GIL held.
 SharedPlan plan_for(const Description& description);
 
 }  // namespace fulmen::python

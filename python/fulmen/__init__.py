@@ -1,4 +1,4 @@
-"""Exact fused attention, forward and backward, for PyTorch tensors and NumPy arrays."""
+"""Exact fused attention, forward and backward, for PyTorch, JAX and NumPy."""
 
 try:
     from fulmen._core import version as _version

@@ -30,6 +30,12 @@ def describe(
     With a compute capability, the tensors stand for ones on such a GPU.
     """
 
+def describe_on_gpu(fields: dict[str, Any], backward: bool, ordinal: int, /) -> dict[str, Any]:
+    """The same, where the tensors stand for ones on that CUDA device."""
+
+def xla_handler(for_gpu: bool, /) -> object:
+    """Return a capsule for XLA's FFI. binding/xla_call.hpp describes the calls that it takes."""
+
 def precompile(fields: dict[str, Any], backward: bool, capability: int, /) -> None:
     """Fill the kernel cache for the same problem on a GPU. The tensors are not read."""
 

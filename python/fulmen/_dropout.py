@@ -8,7 +8,7 @@ import numpy as np
 
 from fulmen import _core
 from fulmen._arrays import checked, with_axes
-from fulmen._framework import Framework, framework_of, is_tensor
+from fulmen._framework import Framework, framework_of, is_jax_array, is_tensor
 from fulmen._numbers import is_integer, to_float, to_integer
 from fulmen._terms import OVER_SCORES
 from fulmen._types import INT32_MAX, Array, Fields
@@ -22,6 +22,7 @@ class Dropout:
 
     Args:
         seed: An integer, or an int64 array on q's device that holds a seed and an offset.
+            With JAX arrays it may be a key of `jax.random`, and there is no generator to draw from.
         offset: Picks one of an integer seed's 2**64 patterns.
         keep: Booleans that broadcast to (batch, heads, queries, keys), true where a weight is kept.
         keep_bits: The same as uint8, eight keys to a byte and the least significant bit first.
@@ -66,10 +67,19 @@ def add_dropout(framework: Framework, fields: Fields, dropout: Any) -> bool:
         if p != 0:
             fields["seed"], fields["seed_offset"] = seed, offset
     else:
-        seed = checked(framework, "Dropout's seed", dropout.seed, q, ("int64",))
+        seed = _seed_array(framework, dropout.seed, q)
         if p != 0:
             fields["dropout_seed"] = seed
     return False
+
+
+def _seed_array(framework: Framework, seed: Array, q: Array) -> Array:
+    if not is_jax_array(q):
+        return checked(framework, "Dropout's seed", seed, q, ("int64",))
+    from fulmen._jax.arrays import seed_words
+
+    framework.check("attention: Dropout's seed", seed, q)
+    return seed_words("attention: Dropout's seed", seed)
 
 
 def _probability(dropout: Dropout) -> float:
@@ -127,6 +137,8 @@ def dropout_pattern(
         raise ValueError("dropout_pattern: dropout has no seed.")
     if is_integer(seed) or not hasattr(seed, "shape"):
         words = [_signed("seed", seed), _signed("offset", dropout.offset)]
+    elif is_jax_array(seed):
+        words = np.array(_seed_array(framework_of(seed), seed, seed)).view(np.int64).tolist()
     else:
         host = framework_of(seed, "dropout_pattern: the seed").to_host(seed)
         if host.dtype != np.int64 or host.shape != (2,):

@@ -11,11 +11,11 @@ from fulmen._types import Array, Band, Built, Fields, Results, Wanted
 
 
 class Framework(Protocol):
-    """Implemented by the modules `_numpy` and `_torch`."""
+    """Implemented by the modules `_numpy`, `_torch` and `_jax`."""
 
     @property
     def xp(self) -> Any:
-        """The library itself, for the functions that NumPy and PyTorch spell alike."""
+        """The library itself, for the functions that all three spell alike."""
 
     @property
     def widened_dtype(self) -> Any:
@@ -118,6 +118,11 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
+def is_jax_array(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and not is_compiling() and isinstance(value, jax.Array)
+
+
 def framework_of(array: object, name: str = "attention: q") -> Framework:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
@@ -127,7 +132,9 @@ def framework_of(array: object, name: str = "attention: q") -> Framework:
         return fulmen._torch
     if isinstance(array, np.ndarray):
         return _numpy
-    kind = type(array)
-    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
-        raise NotImplementedError(f"{name} is a JAX array, which is not supported; use np.asarray.")
-    raise TypeError(f"{name} must be a torch.Tensor or a numpy.ndarray, not {kind.__name__}.")
+    if is_jax_array(array):
+        import fulmen._jax
+
+        return fulmen._jax
+    kind = type(array).__name__
+    raise TypeError(f"{name} must be a torch.Tensor, a jax.Array or a numpy.ndarray, not {kind}.")

@@ -1,4 +1,4 @@
-"""Lengths, offsets and ranges, as callers give them: in a list, a NumPy array or a tensor."""
+"""Lengths, offsets and ranges, as callers give them: in a list, an array or a tensor."""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 
-from fulmen import _numpy
-from fulmen._framework import Framework, framework_of, is_compiling, is_tensor
+from fulmen._framework import Framework, framework_of, is_compiling, is_jax_array, is_tensor
 from fulmen._types import Array
 
 if TYPE_CHECKING:
@@ -37,14 +36,14 @@ class Integers:
             self._values = given.clone() if converted is given else converted
         else:
             try:
-                given = np.asarray(given)
+                given = given if is_jax_array(given) else np.asarray(given)
             except ValueError:
                 raise ValueError(f"{name} must have rows of one length.") from None
             if given.size == 0:
                 given = given.astype(np.int32)
             if given.dtype.kind not in "iu":
                 raise TypeError(f"{name} must hold integers, but is {given.dtype}.")
-            self._values = _numpy.to_int32(given)
+            self._values = framework_of(given).to_int32(given)
         self._copies: dict[Hashable, Array] = {}
 
     @property

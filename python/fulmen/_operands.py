@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fulmen._arrays import as_float32, checked, refuse_gradient, with_axes
-from fulmen._framework import Framework
+from fulmen._framework import Framework, is_jax_array
 from fulmen._numbers import to_float, to_integer
 from fulmen._types import FLOATS, INT32_MAX, NEW_PARTS, PARTS, Array, Fields
 
@@ -137,7 +137,8 @@ def add_operand(
         types[part] = stated or framework.type_name(array.dtype)
         if types[part] in _FORMATS:
             refuse_gradient(framework, f"{part}, of 8 bits,", array, _USE_BACKWARD)
-            keeps_type = as_given and framework.xp is not np
+            # In JAX, a view would drop a gradient without a word.
+            keeps_type = (as_given and framework.xp is not np) or is_jax_array(like)
             fields[part] = array if keeps_type else array.view(framework.xp.uint8)
         else:
             fields[part] = array if as_given else framework.autocast(array)

@@ -6,7 +6,7 @@ from fulmen import _operands, _serving, _terms, _tile_map
 from fulmen._arrays import as_float32
 from fulmen._cache import Cache
 from fulmen._dropout import add_dropout
-from fulmen._framework import Framework, framework_of
+from fulmen._framework import Framework, framework_of, is_jax_array
 from fulmen._numbers import to_float, to_nonzero_float32
 from fulmen._sequences import Sequences
 from fulmen._serving import Serving
@@ -141,6 +141,11 @@ def _add_forms(fields: Fields, seen: Visibility) -> None:
 def _add_mask(
     framework: Framework, fields: Fields, mask: Any, sequences: Sequences | None, purpose: str
 ) -> None:
+    if is_jax_array(fields["q"]):
+        from fulmen._jax.masks import resolve
+
+        _add_forms(fields, resolve(_as_mask(mask), fields, sequences))
+        return
     packing = (None,) if sequences is None else [fields.get(name) for name in SEQUENCES]
     fixed = sequences if sequences is not None and sequences._is_fixed else None
     seen = _as_mask(mask)._resolve(framework, fields["q"], fields["k"], *packing, fixed=fixed)
@@ -157,7 +162,7 @@ def _add_dropout(framework: Framework, fields: Fields, dropout: Any, purpose: st
             "attention_backward: dropout needs the forward pass's pattern. Ask attention for "
             'extras="dropout_seed", and pass Dropout(p, seed=that).'
         )
-    if purpose == "explain":
+    if purpose == "explain" and not is_jax_array(fields["q"]):
         fields["dropout_seed"] = framework.full((2,), 0, fields["q"], framework.xp.int64)
     else:
         fields["dropout_seed"] = framework.draw_seed(fields["q"])

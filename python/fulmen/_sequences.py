@@ -99,6 +99,10 @@ class Sequences:
             beside(self._k_lengths, framework, q),
         )
 
+    def _is_on_host(self) -> bool:
+        held = self._q_offsets, self._k_offsets, self._q_lengths, self._k_lengths
+        return self._is_fixed and all(x is None or x.on_host() is not None for x in held)
+
     def _queries_of(self, q: Array) -> dict[str, Array]:
         """Return what is held of q_offsets and q_lengths, for a call with a cache."""
         if self._has_keys:

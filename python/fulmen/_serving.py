@@ -7,7 +7,7 @@ import numpy as np
 from fulmen import _cache_values
 from fulmen._arrays import checked, refuse_gradient
 from fulmen._cache import Cache, Rotary
-from fulmen._framework import Framework, is_compiling, is_tensor
+from fulmen._framework import Framework, is_compiling, is_jax_array, is_tensor
 from fulmen._integers import Integers, beside
 from fulmen._numbers import to_integer
 from fulmen._sequences import Sequences
@@ -90,7 +90,7 @@ def add_cache(
             "they share q_offsets. If they are packed differently, give the Cache new_offsets."
         )
 
-    if not is_compiling() and not framework.is_traced(q):
+    if not is_compiling() and (is_jax_array(q) or not framework.is_traced(q)):
         # Every layer of a step brings the same values.
         new_shape = fields["new_k"].shape[:2] if "new_k" in fields else None
         call = q.shape[:2], fields["k"].shape[:2], new_shape, sequences, rotary

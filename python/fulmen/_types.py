@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
-"""A torch.Tensor or a numpy.ndarray."""
+"""A torch.Tensor, a jax.Array or a numpy.ndarray."""
 
 Fields: TypeAlias = dict[str, Any]
 """Tensors and numbers, by the names that _core.pyi gives. None is the same as absent."""

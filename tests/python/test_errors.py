@@ -14,7 +14,6 @@ ARRAY = X.numpy()
 NESTED = torch.nested.nested_tensor([X[0], X[0, :3]], layout=torch.jagged)
 CODES = X.to(torch.float8_e4m3fn)
 SLOPES, SEEN = torch.ones(4), torch.ones(6, 6, dtype=torch.bool)
-JaxArray = type("ArrayImpl", (), {"__module__": "jaxlib._jax"})
 
 
 def every(x):
@@ -30,7 +29,6 @@ def by_message(value):
     ("arguments", "error", "message"),
     [
         ({"mask": X > 0}, ValueError, "does not fit"),
-        (every(JaxArray()), NotImplementedError, "JAX"),
         (every(torch.zeros(1, 2, 1, 1025)), NotImplementedError, "head dim 1025"),
         (every(NESTED), NotImplementedError, "nested tensors"),
         ({"v": X.to_sparse()}, TypeError, "strided.*sparse_coo"),

@@ -9,13 +9,23 @@ if TYPE_CHECKING:
         flash_attn,
         flash_attn_3,
         flashinfer,
+        jax,
         mindspore,
         paddle,
         sdpa,
         torch_npu,
     )
 
-__all__ = ["flash_attn", "flash_attn_3", "flashinfer", "mindspore", "paddle", "sdpa", "torch_npu"]
+__all__ = [
+    "flash_attn",
+    "flash_attn_3",
+    "flashinfer",
+    "jax",
+    "mindspore",
+    "paddle",
+    "sdpa",
+    "torch_npu",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fulmen._framework import framework_of, is_tensor
+from fulmen._framework import framework_of, is_jax_array, is_tensor
 from fulmen._types import Array
 from fulmen.masks._mask import Mask
 from fulmen.masks._terms import Outweighed, Table, unbroadcast
@@ -21,7 +21,8 @@ def from_bias(bias: Array, *, max_score: float = 1e38) -> Mask:
     of at most `max_score` in size make up for it. The default is enough for the lowest value of
     bfloat16 and float32. float16's, -65504, needs a `max_score` of at most 32000.
     """
-    if not (is_tensor(bias) or isinstance(bias, np.ndarray)) or "float" not in str(bias.dtype):
+    is_array = is_tensor(bias) or isinstance(bias, np.ndarray) or is_jax_array(bias)
+    if not is_array or "float" not in str(bias.dtype):
         kind = getattr(bias, "dtype", type(bias).__name__)
         raise TypeError(f"from_bias: bias must be a floating-point tensor or array, not {kind}.")
     if bias.ndim > 4:
@@ -31,7 +32,7 @@ def from_bias(bias: Array, *, max_score: float = 1e38) -> Mask:
     shape = (1,) * (4 - bias.ndim) + tuple(bias.shape)
     if shape[3] == 0:
         return Mask()
-    bias = unbroadcast(bias.detach() if is_tensor(bias) else bias)
+    bias = unbroadcast(framework_of(bias).constant(bias))
     strong, largest = _strong(bias, max_score)
     return Mask(_terms=(Outweighed(Table(strong, shape), Table(bias == largest, shape)),))
 
@@ -57,7 +58,8 @@ def _strong(bias: Array, max_score: float | Array) -> tuple[Array, Array]:
     """Which entries may get weight, and the largest of each row."""
     xp = framework_of(bias).xp
     largest = xp.amax(bias, -1)[..., None]
-    top = xp.asarray(largest, dtype=xp.float64)
+    # JAX may lack float64. The margins below are wider than the roundings of float32.
+    top = xp.asarray(largest, dtype=xp.float32 if is_jax_array(bias) else xp.float64)
     # exp(-128) is 0 in fp32. The factors allow for the rounding of the scores and of their sums.
     limit = xp.minimum(top * (1 - 2**-20), top * (1 + 2**-20)) - (2.02 * max_score + 128)
     limit = xp.where(limit > -3.4e38, limit.clip(None, 3.4e38), -math.inf)

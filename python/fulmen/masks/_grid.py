@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fulmen import _cache_values
-from fulmen._framework import Framework
+from fulmen._framework import Framework, is_jax_array
 from fulmen._types import Array, Fields
 
 
@@ -46,6 +46,13 @@ class Grid:
 
     def arange(self, count: int) -> Array:
         return self.framework.arange(count, self.like)
+
+    def addable(self, distance: int) -> int:
+        """A distance that acts the same, and may be added to a position. JAX's have 32 bits."""
+        if not is_jax_array(self.like):
+            return distance
+        far = self.queries + self.keys
+        return max(-far, min(distance, far))
 
     def positions(self, from_end: bool) -> Array:
         """The key at which each query sits, as (1, 1, queries)."""

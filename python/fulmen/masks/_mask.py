@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fulmen._framework import Framework, is_tensor
+from fulmen._framework import Framework, is_jax_array, is_tensor
 from fulmen._types import Array, Fields, Visibility
 from fulmen.masks import _cached, _lower, _picture
 from fulmen.masks._grid import Grid
@@ -120,7 +120,7 @@ class Mask:
                 return Visibility(_lower.band_of(windows)[0])
 
         # A trace cannot evaluate a mask into blocks, but may use those of an earlier call.
-        if self._blocks is not None and packing is None and framework.is_traced(q):
+        if self._blocks is not None and packing is None and is_tensor(q) and framework.is_traced(q):
             earlier_shape, earlier = self._blocks
             if earlier_shape == shape and getattr(earlier.blocks, "device", None) == q.device:
                 return earlier
@@ -196,7 +196,7 @@ def _joined_windows(first: Window, second: Window) -> Window | None:
 def table_of(
     name: str, values: Array, steps: tuple[int, int] | None = None, borrowed: bool = False
 ) -> Table:
-    if not (is_tensor(values) or isinstance(values, np.ndarray)):
+    if not (is_tensor(values) or isinstance(values, np.ndarray) or is_jax_array(values)):
         raise TypeError(f"{name} must be a boolean tensor or array, not a {type(values).__name__}.")
     if str(values.dtype) not in ("bool", "torch.bool"):
         raise TypeError(
@@ -210,7 +210,7 @@ def table_of(
         )
     shape = (1,) * (4 - values.ndim) + tuple(values.shape)
     values = unbroadcast(values)
-    if not borrowed:
+    if not (borrowed or is_jax_array(values)):
         values = values.clone() if is_tensor(values) else np.array(values)
     return Table(values, shape, steps, borrowed)
 

@@ -53,8 +53,8 @@ class Window(Range):
     def bounds(self, grid: Grid) -> Bounds:
         left, right = self.distances
         at = grid.positions(self.from_end)
-        begin = 0 * at if left is None else at - left
-        return begin, 0 * at + INT32_MAX if right is None else at + (right + 1)
+        begin = 0 * at if left is None else at - grid.addable(left)
+        return begin, 0 * at + INT32_MAX if right is None else at + grid.addable(right + 1)
 
     def limits(self, side: int) -> list[Range]:
         return [] if self.distances[side] is None else [self]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from fulmen._framework import is_jax_array
 from fulmen._integers import Integers
 from fulmen._types import INT32_MAX, Array
 from fulmen.masks import _rules, _tiles
@@ -70,6 +71,8 @@ def unbroadcast(array: Array) -> Array:
     """A view with four axes, in which those of stride 0 have extent 1."""
     if array.ndim < 4:
         array = array[(None,) * (4 - array.ndim)]
+    if is_jax_array(array):
+        return array
     strides = array.stride() if hasattr(array, "stride") else array.strides
     return array[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)]
 
