@@ -27,7 +27,7 @@ def check(name: str, value: Any, q: Array) -> None:
     if not isinstance(value, np.ndarray) or hasattr(value, "mask"):
         raise TypeError(
             f"{name} is a {type(value).__name__}; the arrays of a call must be all plain NumPy "
-            "arrays or all tensors."
+            "arrays, all tensors or all JAX arrays."
         )
     if not value.flags.aligned:
         raise ValueError(f"{name} is not aligned to the size of its elements; pass a copy.")

@@ -33,6 +33,8 @@ def over_axis(
         results: Sequence[Array] = attention.bind(*(fields | own).values(), call=call)
         return results
 
+    # A mistake is named in the shapes of one call, and cannot pass for a broadcast.
+    jax.eval_shape(one, {n: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for n, x in mapped.items()})
     results = _as_one_batch(call, fields | mapped, frozenset(mapped))
     return jax.lax.map(one, mapped) if results is None else results, [0] * len(call.results)
 

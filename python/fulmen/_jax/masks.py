@@ -10,7 +10,8 @@ from fulmen._sequences import Sequences
 from fulmen._types import SEQUENCES, Fields, Visibility
 from fulmen.masks import Mask
 
-_NEEDS_TRACE = jax.errors.TracerArrayConversionError, jax.errors.UnexpectedTracerError
+# The last is what jax.lax.axis_index raises outside the trace.
+_NEEDS_TRACE = jax.errors.TracerArrayConversionError, jax.errors.UnexpectedTracerError, NameError
 
 
 def resolve(mask: Mask, fields: Fields, sequences: Sequences | None) -> Visibility:

@@ -327,6 +327,18 @@ def test_shard_map_sums_the_gradient_of_a_bias_that_shards_share(cpu):
     check(jitted(attention=sharded(jax.devices("cpu")[:4])), *inputs(torch.float32), terms=terms)
 
 
+def test_a_predicate_may_ask_which_shard_of_the_queries_it_has(cpu):
+    q, k, v, dout = inputs()
+    mask = masks.predicate(lambda b, h, i, j: j <= i + N // 4 * jax.lax.axis_index("tokens"))
+    mesh, tokens = jax.sharding.Mesh(jax.devices("cpu")[:4], ("tokens",)), jax.P(None, "tokens")
+    specs = {"in_specs": (tokens, jax.P(), jax.P()), "out_specs": tokens}
+
+    attend = jax.shard_map(partial(fulmen.attention, mask=mask), mesh=mesh, **specs)
+    out = jax.jit(attend)(*map(to_jax, (q, k, v)))
+
+    assert_accurate({"out": to_torch(out)}, q, k, v, dout, visible=CAUSAL)
+
+
 def test_explain_describes_both_passes(cpu):
     x = to_jax(randn(1, 1024, 1, 64))
 
