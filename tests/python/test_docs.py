@@ -50,7 +50,8 @@ def run_session(block, names):
     assert doctest.DocTestRunner(False, optionflags=doctest.ELLIPSIS).run(session).failed == 0
 
 
-@each("block", blocks("python"))
+# Those for JAX run in tests/python/xla.
+@each("block", (x for x in blocks("python") if x.page.name != "jax.md"))
 def test_python_examples_run(block):
     torch.manual_seed(0)
     names = (

@@ -14,10 +14,15 @@ from fulmen import _core
 HERE = Path(__file__).parent
 EMULATOR = os.environ.get("FULMEN_EMULATOR_COMMAND")
 EMULATED_ORDINAL = 1
+HAS_GPU = not EMULATOR and torch.cuda.is_available()
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("FULMEN_EMULATOR_DEVICES", "80:166912:3,90:232448:3")
+if not HAS_GPU:
+    os.environ.setdefault(
+        "JAX_DISABLE_MOST_OPTIMIZATIONS", "true"
+    )  # Compiling is most of the time.
 torch.set_num_threads(1)
 
 
@@ -53,9 +58,6 @@ def emulate_gpu(folder):
 @pytest.fixture(scope="session")
 def emulated_gpu(tmp_path_factory):
     emulate_gpu(tmp_path_factory.mktemp("bridge"))
-
-
-HAS_GPU = not EMULATOR and torch.cuda.is_available()
 
 
 @pytest.fixture(params=["emulated"] if EMULATOR else ["cpu", *["cuda"] * HAS_GPU])

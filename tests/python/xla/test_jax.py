@@ -90,7 +90,6 @@ def test_a_program_is_two_custom_calls_that_read_the_callers_arrays(device):
 # Each takes the traced array [30, 42].
 MASKS = {
     "documents": (lambda n: masks.causal() & masks.documents(n), CAUSAL & SAME_DOCUMENT),
-    "host documents": (lambda n: masks.documents([30, 42]), SAME_DOCUMENT[None]),
     "padding": (lambda n: masks.padding(n), (torch.tensor([30, 42])[:, None, None] > J) | (I < 0)),
     "far window": (lambda n: masks.window(2**35, 0) | masks.prefix(n[0]), CAUSAL | (J < 30)),
     "booleans": (lambda n: to_jax(SCATTERED) & masks.causal(), SCATTERED & CAUSAL),

@@ -1,7 +1,9 @@
 """fulmen.compat.jax, against JAX's and Flax's own attention."""
 
 import inspect
+import re
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,6 +107,7 @@ def test_linen_trains_as_with_its_own_attention_even_with_dropout(cpu):
     assert_close(*jax.jit(lambda: (step(layer(attention_fn=ours)), step(layer())))())
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
 def test_nnx_gives_what_its_own_attention_gives(cpu):
     nnx = pytest.importorskip("flax.nnx")
     x = normal(2, 10, 16)
@@ -118,6 +121,17 @@ def test_nnx_gives_what_its_own_attention_gives(cpu):
         return out, layer.attention_weights.get_value()
 
     assert_close(*jax.jit(lambda: (run(attention_fn=ours), run()))())
+
+
+def test_the_manuals_examples_run(cpu):
+    pytest.importorskip("flax")
+    page, names = (Path(__file__).parents[3] / "docs/jax.md").read_text(), {}
+
+    for example in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(example, names)
+
+    assert np.asarray(names["dq"], np.float32).std() > 0
+    assert names["out"].shape == (2, 100, 256)
 
 
 def test_dropout_that_is_not_broadcast_differs_between_heads(cpu):
