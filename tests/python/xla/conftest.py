@@ -13,12 +13,11 @@ from fulmen import _core
 
 HERE = Path(__file__).parent
 EMULATOR = os.environ.get("FULMEN_EMULATOR_COMMAND")
-EMULATED_ORDINAL = 1
+EMULATED_ORDINAL = 1  # Not 0, which a handler that never asks would take too.
 HAS_GPU = not EMULATOR and torch.cuda.is_available()
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-os.environ.setdefault("FULMEN_EMULATOR_DEVICES", "80:166912:3,90:232448:3")
 if not HAS_GPU:
     os.environ.setdefault(
         "JAX_DISABLE_MOST_OPTIMIZATIONS", "true"
