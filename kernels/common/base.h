@@ -9,10 +9,12 @@ using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using uint64_t = unsigned long long;
 #define FULMEN_INLINE __forceinline__
+#define FULMEN_NOINLINE __noinline__
 #else
 #include <cstdint>
 // Always inlined, so that the linker cannot pick a copy built for another instruction set.
 #define FULMEN_INLINE inline __attribute__((always_inline))
+#define FULMEN_NOINLINE inline __attribute__((noinline))
 #endif
 
 namespace fulmen {

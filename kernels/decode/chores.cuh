@@ -53,11 +53,15 @@ FULMEN_INLINE void clear_uncovered(const Parameters& p, int32_t warp, int32_t wa
   }
 }
 
+FULMEN_INLINE bool has_chores(const Parameters& p) {
+  return p.tidies && (p.status || p.geometry.queries.offsets);
+}
+
 // `own_warp` is from 0 to 3.
 FULMEN_INLINE void do_chores(const Parameters& p, int own_warp) {
   const auto blocks = static_cast<int32_t>(gridDim.x);
   const int32_t warp = own_warp * blocks + static_cast<int32_t>(blockIdx.x);
-  if (!p.tidies) return;
+  if (!has_chores(p)) return;
   if (p.status) report_bad_values(p, warp, 4 * blocks);
   if (p.geometry.queries.offsets) clear_uncovered(p, warp, 4 * blocks);
 }

@@ -49,7 +49,7 @@ class Output {
   FULMEN_INLINE void write(int column, float4 sums) const {
     if (column >= p_.out.dim) return;
     const float4 x{normalised(sums.x), normalised(sums.y), normalised(sums.z), normalised(sums.w)};
-    if (p_.wide) {
+    if (!kConfig.lean && p_.wide) {
       *reinterpret_cast<float4*>(start<float>() + column) = x;
     } else {
       *reinterpret_cast<uint2*>(start<uint16_t>() + column) = {ptx::pack<kElement>(x.x, x.y),

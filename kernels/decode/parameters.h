@@ -23,6 +23,7 @@ struct Config {
   bool latent;  // V is the first columns of K's tile.
   bool tma;
   bool wgmma;
+  bool lean;  // It lacks softcap, ALiBi and fp32 results.
 
   int bands;       // Of 16 rows.
   int key_slices;  // The warps that share a band's tile of keys.

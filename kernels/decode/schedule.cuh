@@ -83,6 +83,8 @@ struct Sequence {
     return s;
   }
 
+  FULMEN_NOINLINE static Sequence out_of_line(const Parameters& p, int32_t n) { return of(p, n); }
+
   FULMEN_INLINE Span hull(const Geometry& geometry, int32_t served) const {
     Span hull{kLastPosition, 0};
     ROLLED
@@ -145,7 +147,8 @@ class Walk {
         cut(unit, visit);
       }
       if (offset_ >= share_ || sequence_.index + 1 == p_.geometry.queries.sequences) return;
-      sequence_ = Sequence::of(p_, sequence_.index + 1);
+      const int32_t next = sequence_.index + 1;
+      sequence_ = kConfig.wgmma ? Sequence::out_of_line(p_, next) : Sequence::of(p_, next);
     }
   }
 

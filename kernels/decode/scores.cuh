@@ -1,6 +1,5 @@
 // From a warp's products to its scores. Each row is a query and a head of its own, and every
-// feature is a branch: beside the wait for memory they cost nothing, and they need no more
-// programs.
+// feature is a branch: beside the wait for memory they cost nothing.
 #pragma once
 
 #include "common/hooks.cuh"
@@ -20,7 +19,7 @@ class Scorer {
       const Span keys = visible_keys(p.geometry.ranges.data != nullptr, p.geometry, rule,
                                      piece.queries, place(row).query);
       visible_[row] = intersect({keys.begin, greater(keys.end, 0)}, piece.keys);
-      slopes_[row] = p.terms.slopes ? p.terms.slope(head(row)) : 0.0F;
+      slopes_[row] = !kConfig.lean && p.terms.slopes ? p.terms.slope(head(row)) : 0.0F;
     }
     is_fused_ = p.terms.softcap == 0.0F && !p.terms.slopes && is_fusable(factor_);
     const Span both = intersect(visible_[0], visible_[1]);
@@ -37,11 +36,11 @@ class Scorer {
     const Span keys{first_key, first_key + kKeys};
     if (plain_.covers(keys)) return;
     if (!is_fused_) multiply(s, factor_);
-    if (p_.terms.softcap != 0.0F) {
+    if (!kConfig.lean && p_.terms.softcap != 0.0F) {
       take_tanh(s);
       multiply(s, p_.terms.softcap);
     }
-    if (p_.terms.slopes) add_alibi(s, first_key);
+    if (!kConfig.lean && p_.terms.slopes) add_alibi(s, first_key);
     if (p_.recent.data && keys.end > piece_.key_count - p_.recent.keys) hide_recent(s, first_key);
     UNROLLED
     for (int row = 0; row < 2; ++row) {

@@ -38,6 +38,16 @@ struct Mailbox {
 
 using Memory = Shared<Mailbox>;
 
+// What is not inlined lies behind the kernel's own code. ptxas cannot share a function between
+// warpgroups with different numbers of registers, hence the parameter.
+template <bool kWeighs>
+FULMEN_NOINLINE void merge(const Parameters& p, const Piece& piece, bool& is_last) {
+  Merger merger(p, piece, is_last);
+  merger.finish(merger.climb());
+}
+
+FULMEN_NOINLINE void tidy(const Parameters& p, int warp) { do_chores(p, warp); }
+
 template <bool kWeighs>
 class Worker {
  public:
@@ -59,10 +69,12 @@ class Worker {
     }
     Merger merger(p_, piece, shared_.is_last);
     if (merger.is_at_root()) {
-      p_.wide ? write_output<float>(piece, totals) : write_output<uint16_t>(piece, totals);
-    } else {
+      !kConfig.lean&& p_.wide ? write_output<float>(piece, totals)
+                              : write_output<uint16_t>(piece, totals);
+    }
+    if (ptx::any(!merger.is_at_root())) {  // As an else, it would lie ahead of the output.
       write_partial(piece, totals, merger.slot());
-      merger.finish(merger.climb());
+      merge<kWeighs>(p_, piece, shared_.is_last);
     }
   }
 
@@ -228,8 +240,8 @@ FULMEN_INLINE void work(const Parameters& p, Memory& shared, int warp) {
   shared.start();
   if constexpr (kWeighs) {
     fetch_likely_rows(p, warp);
-  } else {
-    do_chores(p, warp);
+  } else if (has_chores(p)) {
+    tidy(p, warp);
   }
   Worker<kWeighs> worker(p, shared, warp);
   shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });
@@ -239,15 +251,15 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_decode
     const __grid_constant__ Parameters p) {
   auto& shared = ptx::dynamic_shared<Memory>();
   const int warp = ptx::warp();
-  if (warp < 4) {
-    ptx::shrink_registers<kLoaderRegisters>();
-    Loader(p, shared).run();
-  } else if (warp < 8) {
+  if (warp >= 8) {  // ptxas lays these out from last to first.
+    ptx::grow_registers<kOtherRegisters>();
+    work<false>(p, shared, warp - 8);
+  } else if (warp >= 4) {
     ptx::grow_registers<kWeigherRegisters>();
     work<true>(p, shared, warp - 4);
   } else {
-    ptx::grow_registers<kOtherRegisters>();
-    work<false>(p, shared, warp - 8);
+    ptx::shrink_registers<kLoaderRegisters>();
+    Loader(p, shared).run();
   }
 }
 

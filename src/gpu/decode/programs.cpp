@@ -41,7 +41,9 @@ Structure structure_of(const Problem& p) {
   const bool has_codes = is_eight_bit(p.kv_dtype) && gpu::has_aligned_cache(p);
   const Codes codes = p.kv_dtype == FULMEN_FLOAT8_E4M3 ? Codes::kE4m3 : Codes::kE5m2;
   return {gpu::element_of(p), has_codes ? codes : Codes::kNone, greater(p.qk_dim, p.v_dim),
-          usual_queries(p) * p.group()};
+          usual_queries(p) * p.group(),
+          p.softcap == 0 && !is_present(p.alibi_slopes) &&
+              gpu::result_element_of(p) != Element::kFloat32};
 }
 
 Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
@@ -58,8 +60,9 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
     config.bands = kWarps;
     config.key_slices = 1;
     config.key_tile = 64;
+    config.lean = s.lean;
     if (fit(config, device)) return config;
-    config.wgmma = false;
+    config.wgmma = config.lean = false;
   }
 
   const int sharers = kWarps / ceil_div(config.v_dim, kMostWarpColumns);
@@ -80,26 +83,31 @@ gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
   constexpr std::array kCodes{"", "-e4m3", "-e5m2"};
   return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
                  kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
-                 "x", c.key_tile, c.wgmma ? "-wgmma" : ""),
+                 "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : ""),
           concat("#include \"decode/parameters.h\"\n"
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
                  ", .latent = ", c.latent, ", .tma = ", c.tma, ", .wgmma = ", c.wgmma,
-                 ", .bands = ", c.bands, ", .key_slices = ", c.key_slices, ", .key_tile = ",
-                 c.key_tile, ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
-                 "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
+                 ", .lean = ", c.lean, ", .bands = ", c.bands, ", .key_slices = ", c.key_slices,
+                 ", .key_tile = ", c.key_tile, ", .stages = ", c.stages,
+                 ", .query_stages = ", c.query_stages, "};\n#include \"decode/",
+                 c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
           gpu::arch_of(device)};
 }
 
 std::vector<Config> all_configs(const gpu::DeviceProperties& device) {
   std::vector<Config> configs;
+  const auto add = [&](const Structure& structure) {
+    const Config config = config_of(structure, device);
+    if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+  };
   for (const Element element : {Element::kFloat16, Element::kBfloat16}) {
     for (const Codes codes : {Codes::kNone, Codes::kE4m3, Codes::kE5m2}) {
       for (const int dim : {64, 128, kWidestHead, kLatentQkDim}) {
         for (const int rows : {16, 32, 64}) {
-          const Config config = config_of({element, codes, dim, rows}, device);
-          if (std::ranges::find(configs, config) == configs.end()) configs.push_back(config);
+          add({element, codes, dim, rows, false});
+          add({element, codes, dim, rows, true});
         }
       }
     }

@@ -22,6 +22,7 @@ struct Structure {
   Codes codes;
   int dim;   // The larger of the two. Above kWidestHead, the attention is latent.
   int rows;  // That share a head of k in the usual sequence.
+  bool lean = false;
 };
 
 // The queries of a sequence that the tiles of rows are chosen for. The host cannot see how packed
