@@ -84,14 +84,14 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_decode
     const __grid_constant__ Parameters p) {
   auto& shared = ptx::dynamic_shared<Memory>();
   const int warp = ptx::warp();
-  if (warp < 4) {
-    Loader(p, shared).run();
-  } else {
+  if (warp >= 4) {  // ptxas lays out the loader first.
     shared.start();
     fetch_likely_rows(p, warp - 4);
     do_chores(p, warp - 4);
     Worker worker(p, shared, warp - 4);
     shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });
+  } else {
+    Loader(p, shared).run();
   }
 }
 
