@@ -6,6 +6,7 @@ The first rank then takes the same steps alone, with stock attention, and prints
 """
 
 import argparse
+import functools
 import os
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,6 +19,12 @@ import fulmen.distributed
 from fulmen import masks
 
 IGNORED = -100
+
+
+@functools.lru_cache(maxsize=4)
+def windowed(mask: masks.Mask, tokens: int) -> masks.Mask:
+    """Layers that share a mask share its plan."""
+    return mask & masks.window(tokens - 1, 0)
 
 
 def attention(
@@ -38,9 +45,7 @@ def attention(
 ) -> tuple[torch.Tensor, None]:
     """For Llama and its relatives, which pass on the keywords that the model was called with."""
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
-    mask = whole_mask
-    if sliding_window is not None:
-        mask = mask & masks.window(sliding_window - 1, 0)
+    mask = whole_mask if sliding_window is None else windowed(whole_mask, sliding_window)
     options = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
     return fulmen.distributed.attention(q, k, v, sharding, mask=mask, **options), None
 

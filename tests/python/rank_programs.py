@@ -302,17 +302,18 @@ def on_nccl():
     assert torch.equal(inbox, sent)
 
 
-def finetune(example, model, folder, device):
-    """Not a rank: it imports transformers once, and forks the ranks."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
-
+def finetune(example, folder, device):
+    """The folder holds the model, and gets what each rank prints."""
     run = runpy.run_path(str(example))["run"]
+    with open(folder / f"out{dist.get_rank()}.txt", "w") as out, contextlib.redirect_stdout(out):
+        run(str(folder), 200, 3, torch.device(device))
 
-    def rank():
-        with (
-            open(folder / f"out{dist.get_rank()}.txt", "w") as out,
-            contextlib.redirect_stdout(out),
-        ):
-            run(str(model), 200, 3, torch.device(device))
 
-    ranks.run(2, folder, rank, context=multiprocessing.get_context("fork"))
+def lead_finetuning(example, folder, device):
+    """Not a rank. It imports transformers once for the ranks, unless they need CUDA."""
+    context = ranks.FRESH
+    if device == "cpu":
+        from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+
+        context = multiprocessing.get_context("fork")
+    ranks.run(2, folder, finetune, example, folder, device, context=context)

@@ -12,11 +12,13 @@ import torch.distributed as dist
 
 SECONDS = 200
 
-# The server imports these once, and has started neither threads nor CUDA when it forks.
+# The server imports these once, and has started no threads when it forks.
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     ["fulmen.distributed", "fulmen._torch", "torch._dynamo", "torch.distributed.tensor"]
 )
+# For a GPU: an import that only asks about CUDA would leave it unusable after a fork.
+FRESH = multiprocessing.get_context("spawn")
 
 
 def _rank(function, arguments, rank, size, folder, backend):

@@ -41,13 +41,13 @@ def test_a_dead_rank_ends_the_others_with_an_error(tmp_path, when):
     ],
 )
 def test_cuda_ranks_stage_through_gloo(tmp_path, size, layouts, case):
-    program = rank_programs.equal_one_device
-    ranks.run(size, tmp_path, program, layouts, [case], 715, "cuda", torch.bfloat16)
+    arguments = layouts, [case], 715, "cuda", torch.bfloat16
+    ranks.run(size, tmp_path, rank_programs.equal_one_device, *arguments, context=ranks.FRESH)
 
 
 @pytest.mark.cuda
 def test_cuda_with_one_rank_of_nccl(tmp_path):
-    ranks.run(1, tmp_path, rank_programs.on_nccl, backend="nccl")
+    ranks.run(1, tmp_path, rank_programs.on_nccl, backend="nccl", context=ranks.FRESH)
 
 
 def test_a_sharding_needs_a_process_group():
@@ -68,7 +68,7 @@ def test_a_million_tokens_are_balanced_by_their_visible_scores(size, lengths):
     scores = np.bincount(owners, seen.reshape(-1, tiling.size).sum(1))
     assert scores.max() < 1.03 * scores.mean()
     assert {rounds[0].keys for rounds in plans} == {2**20 // size}
-    assert max(one.keys for rounds in plans for one in rounds) <= 3 * 2**20 // size
+    assert max(one.keys for rounds in plans for one in rounds) <= 4 * 2**20 // size
 
 
 def test_the_projection_overlaps_transfers_with_the_round_before():

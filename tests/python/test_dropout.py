@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fulmen
 from fulmen import Dropout, Sequences, dropout_pattern, masks
+from fulmen._dropout import DropoutPart
 from harness import assert_accurate, differentiate, pattern_in, random_inputs, revealing_inputs, run
 from reference import Terms, band
 
@@ -22,6 +23,19 @@ def test_the_gradients_follow_the_pattern_that_the_output_shows(device, dtype):
     visible = band(128, 128, right=0).to(device)
     assert_accurate(results, *inputs, visible=visible, terms=Terms(dropout=0.5, keep=keep))
     assert torch.equal(keep, dropout_pattern(Dropout(0.5, seed=seed), keep.shape) & visible)
+
+
+def test_a_part_of_a_problem_draws_the_whole_ones_pattern(device):
+    inputs = random_inputs(device, queries=128, batch=2, heads=2, dim=128)
+    part = DropoutPart(0.5, seed=7, first_query=48, first_key=16, heads_before=1, heads_after=2)
+
+    results = run(*inputs, dropout=part)
+
+    whole = dropout_pattern(Dropout(0.5, seed=7), (2, 5, 176, 144))
+    keep = torch.from_numpy(whole[:, 1:3, 48:, 16:]).to(device)
+    assert_accurate(results, *inputs, terms=Terms(dropout=0.5, keep=keep))
+    with pytest.raises(ValueError, match="dropout_first_key is 8, but must be a multiple of 16"):
+        fulmen.attention(*inputs[:3], dropout=DropoutPart(0.5, seed=7, first_key=8))
 
 
 def test_the_seed_comes_from_pytorchs_generator(device):

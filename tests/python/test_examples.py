@@ -88,8 +88,8 @@ def test_demo_agrees_with_stock_attention(run, tiny_model, device, monkeypatch):
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_finetuning_across_ranks_matches_one_process(tiny_model, where):
-    arguments = EXAMPLES / "finetune_across_ranks.py", tiny_model, tiny_model, where
-    leader = ranks.SERVER.Process(target=rank_programs.finetune, args=arguments)
+    arguments = EXAMPLES / "finetune_across_ranks.py", tiny_model, where
+    leader = ranks.SERVER.Process(target=rank_programs.lead_finetuning, args=arguments)
 
     leader.start()
     leader.join()

@@ -26,6 +26,7 @@ from fulmen.distributed._tiling import Tiling, balanced_owners
 
 DIM = 128
 HEADS, KV_HEADS = 32, 8  # Of the layer that is projected.
+GROUP = HEADS // KV_HEADS
 BYTES_BY_KEY = KV_HEADS * 2 * DIM * 2  # k and v in bf16. Their gradients, in fp32, take twice that.
 
 Table = np.ndarray[Any, Any]
@@ -75,6 +76,11 @@ def document_lengths(tokens: int) -> list[int]:
     return [int(length) for length in np.diff(ends, prepend=0)]
 
 
+def heads_to_time(kind: str, ranks: int) -> int:
+    """As few as fill an H100 at a million tokens. Documents leave a round less work."""
+    return max(1, ranks // 32) if kind == "causal" else GROUP * max(1, ranks // 20)
+
+
 def compile_kernels(device: torch.device) -> None:
     """All at once, since that is a good part of a short run."""
     x = torch.zeros(1, 4096, 2, DIM, dtype=torch.bfloat16, device=device)
@@ -104,13 +110,15 @@ def plan_ranks(
 
 def measure(plans: list[list[Round]], heads: int, device: torch.device) -> Measured:
     most = max(one.keys for rounds in plans for one in rounds)
-    keys = torch.randn(most, 1, heads, 2 * DIM, dtype=torch.bfloat16, device=device)
-    inputs = torch.randn(4, 1, most, heads, DIM, dtype=torch.bfloat16, device=device)
+    kv_heads = heads // GROUP if heads % GROUP == 0 else heads
+    keys = torch.randn(most, 1, kv_heads, 2 * DIM, dtype=torch.bfloat16, device=device)
+    inputs = torch.randn(2, 1, most, heads, DIM, dtype=torch.bfloat16, device=device)
 
     def run(rounds: list[Round]) -> Stopwatch:
         watch = Stopwatch(keys)
         ring = _ring.Ring(watch, rounds, Options())
-        q, k, v, dout = inputs[:, :, : rounds[0].keys]
+        q, dout = inputs[:, :, : rounds[0].keys]
+        k, v = keys[: rounds[0].keys].transpose(0, 1).split(DIM, -1)
         watch.mark()
         total = _ring.forward(ring, q, k, v, None)
         watch.mark()
@@ -142,12 +150,10 @@ def report(options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     if device.type == "cuda":
         compile_kernels(device)
+        # PyTorch keeps this and cuts later tensors from it, so that no timed round calls the driver.
+        torch.empty(min(2**33, torch.cuda.mem_get_info()[0] // 2), dtype=torch.uint8, device=device)
     lengths = document_lengths(options.tokens)
-    # With the ranks for each head that is timed. Documents leave a rank less work in each round.
-    kinds = {
-        "causal": (masks.causal(), 32),
-        "documents": (masks.causal() & masks.documents(lengths), 8),
-    }
+    kinds = {"causal": masks.causal(), "documents": masks.causal() & masks.documents(lengths)}
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
     print(
         f"{options.tokens:,} tokens, in one document or in {len(lengths)}. Milliseconds for both "
@@ -157,9 +163,9 @@ def report(options: argparse.Namespace) -> None:
     )
     links = "".join(f"{f'at {rate:g} GB/s':>14}" for rate in options.links)
     print(f"mask       ranks  rounds  heads timed  mean rank  slowest / mean  GB by rank{links}")
-    for name, (mask, ranks_by_head) in kinds.items():
+    for name, mask in kinds.items():
         for ranks in options.ranks:
-            heads = options.heads or max(1, ranks // ranks_by_head)
+            heads = options.heads or heads_to_time(name, ranks)
             tiling = Tiling.of(options.tokens, ranks)
             _, plans = plan_ranks(mask, tiling, ranks, torch.empty(0, device=device))
             measured = measure(plans, heads, device)

@@ -12,7 +12,7 @@ from fulmen.masks import Mask, _ranges, _rules, _tiles
 from fulmen.masks._grid import Grid
 from fulmen.masks._terms import Term
 
-_WHOLE_TILE = 64
+WHOLE_TILE = 64
 
 
 class Coverage:
@@ -42,10 +42,10 @@ class Coverage:
 
         some, square = some.flatten(0, 1), (tiling.tiles, tiling.tiles)
         if len(some) == 1:
-            work = some[0].to(torch.uint8) * _WHOLE_TILE
+            work = some[0].to(torch.uint8) * WHOLE_TILE
         else:
             seen = some.sum(0, dtype=torch.int32)
-            work = ((seen * _WHOLE_TILE + len(some) - 1) // len(some)).to(torch.uint8)
+            work = ((seen * WHOLE_TILE + len(some) - 1) // len(some)).to(torch.uint8)
         self.work: Indices = work.expand(square).numpy(force=True)
         self.full: Indices = every.flatten(0, 1).all(0).expand(square).numpy(force=True)
 

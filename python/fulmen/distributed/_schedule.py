@@ -1,10 +1,11 @@
 """Which keys travel between the ranks of a ring, in which round, and what is computed on them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from fulmen.distributed._coverage import Coverage
+from fulmen.distributed._coverage import WHOLE_TILE, Coverage
 from fulmen.distributed._tiling import Indices, runs_of
 from fulmen.masks import Mask
 
@@ -35,10 +36,10 @@ class Schedule:
         work = np.stack([coverage.work[shard].sum(0, dtype=np.int64) for shard in self._shards])
         work[owners, np.arange(len(owners))] = 0
 
-        # As many rounds as leave each rank about one shard to receive and one to send in each.
-        received, sent = (work > 0).sum(1), np.bincount(owners, (work > 0).sum(0))
-        self._last = -(-int(max(received.max(), sent.max())) // len(self._shards[0]))
-        self._rounds = np.stack([self._deal(work[r], (r - owners) % ranks) for r in range(ranks)])
+        self._last = _count_rounds(work, owners, len(self._shards[0]))
+        self._rounds = np.stack(
+            [self._deal(work[r], self._turns(r, (r - owners) % ranks)) for r in range(ranks)]
+        )
 
         # A transfer is a stretch of one owner's tiles that one rank takes in one round.
         label = self._rounds * ranks + owners
@@ -47,15 +48,27 @@ class Schedule:
         last = np.nonzero(is_last & (self._rounds > 0))[1]
         self._transfers = np.stack([owners[first], to, self._rounds[to, first], first, last], 1)
 
-    def _deal(self, work: Indices, distance: Indices) -> Indices:
+    def _turns(self, rank: int, distance: Indices) -> Indices:
+        """When a rank wants each tile of keys.
+
+        It goes around the ring once for each stretch of its queries, the last one first. So a
+        round tends to serve one document, and has less to merge.
+        """
+        own, laps = self._shards[rank], np.zeros(len(distance), np.int64)
+        for lap, run in enumerate(runs_of(own)):
+            laps[self._coverage.work[own[run]].any(0)] = -lap
+        turns: Indices = laps * len(self._shards) + distance
+        return turns
+
+    def _deal(self, work: Indices, turns: Indices) -> Indices:
         """The round in which one rank takes each tile of keys, or 0.
 
-        It goes around the ring, and takes equal work in each round, so that no rank waits for
-        another. A tile counts as at least half the mean, which bounds a round's memory.
+        Rounds have equal work, so that no rank waits for another. A tile counts as at least half
+        the mean, which keeps a round's memory within three times the mean.
         """
         rounds = np.zeros(len(work), np.int64)
         tiles = np.flatnonzero(work)
-        tiles = tiles[np.argsort(distance[tiles], kind="stable")]
+        tiles = tiles[np.argsort(turns[tiles], kind="stable")]
         if len(tiles):
             weights = np.maximum(work[tiles], work.sum() // (2 * len(tiles)))
             middles = 2 * np.cumsum(weights) - weights
@@ -111,6 +124,18 @@ class Schedule:
                     )
                 )
         return pieces
+
+
+def _count_rounds(work: Indices, owners: Indices, shard: int) -> int:
+    """Enough to leave each rank about one shard to receive and one to send in each.
+
+    Every round costs a merge, so a sparse mask gets up to three shards in a round, until that has
+    the work of a causal mask's. `work` is by rank and tile of keys, and `shard` counts tiles.
+    """
+    received, sent = (work > 0).sum(1), np.bincount(owners, (work > 0).sum(0))
+    shards = int(max(received.max(), sent.max())) / shard
+    by_work = int(work.sum(1).max()) / (WHOLE_TILE * shard**2 / 2)
+    return math.ceil(min(shards, max(shards / 3, by_work)))
 
 
 def _trimmed(part: slice, is_used: Indices) -> slice:

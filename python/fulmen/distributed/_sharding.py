@@ -142,10 +142,10 @@ class Sharding:
                 schedule = Schedule(coverage, self._owners, self._ring.size)
                 rounds = schedule.of_rank(self._ring.rank, self._own_heads(heads), by_position)
             plan = Plan(rounds, coverage.description())
-            if len(self._plans) == _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
             if not any(leaf.is_borrowed() for leaf in mask._term().leaves()):
                 self._plans[key] = plan
+            if len(self._plans) > _MOST_PLANS:
+                del self._plans[next(iter(self._plans))]
         return plan
 
 
