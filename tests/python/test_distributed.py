@@ -68,7 +68,9 @@ def test_a_million_tokens_are_balanced_by_their_visible_scores(size, lengths):
     scores = np.bincount(owners, seen.reshape(-1, tiling.size).sum(1))
     assert scores.max() < 1.03 * scores.mean()
     assert {rounds[0].keys for rounds in plans} == {2**20 // size}
-    assert max(one.keys for rounds in plans for one in rounds) <= 4 * 2**20 // size
+    shards = np.array([[one.keys for one in rounds[1:]] for rounds in plans]) / (2**20 // size)
+    assert shards.mean(1).max() <= (1 if len(lengths) == 1 else 3)
+    assert shards.max() <= 3 * shards.mean(1).max()
 
 
 def test_the_projection_overlaps_transfers_with_the_round_before():

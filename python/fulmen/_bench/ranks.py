@@ -150,7 +150,7 @@ def report(options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     if device.type == "cuda":
         compile_kernels(device)
-        # PyTorch keeps this and cuts later tensors from it, so that no timed round calls the driver.
+        # PyTorch keeps this and cuts later tensors from it, so no timed round waits for memory.
         torch.empty(min(2**33, torch.cuda.mem_get_info()[0] // 2), dtype=torch.uint8, device=device)
     lengths = document_lengths(options.tokens)
     kinds = {"causal": masks.causal(), "documents": masks.causal() & masks.documents(lengths)}
