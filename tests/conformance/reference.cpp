@@ -26,8 +26,8 @@ struct Allowance {
   double count = 0;
 };
 
-// Whether an fp32 result went through the working type on its way. Only elements tell in which plain
-// attention has more digits: one rounded dS times a power of two has none.
+// Whether an fp32 result went through the working type on its way. Only elements tell in which
+// plain attention has more digits: one rounded dS times a power of two has none.
 bool has_lost_its_digits(const Values& got, const Result& result, fulmen_dtype working) {
   const Sums<double>& exact = result.exact;
   size_t telling = 0;
