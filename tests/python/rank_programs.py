@@ -5,11 +5,13 @@ import multiprocessing
 import os
 import re
 import runpy
+import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
 
 import fulmen
 import ranks
@@ -118,6 +120,48 @@ def large_scores_keep_their_gradients():
 
     visible = band(64, 64, right=0)
     assert_accurate(results, q, k, v, dout, dlse, visible=visible, scale=1.0, exact_scores=True)
+
+
+def uneven_shapes(layout, tokens, heads, kv_heads):
+    inputs = random_inputs(
+        "cpu", torch.float32, queries=tokens, heads=heads, kv_heads=kv_heads, dim=8
+    )
+    dlse, mask = randn(1, heads, tokens, dtype=torch.float32, seed=5), masks.causal()
+    sharding = Sharding(tokens, balance=mask, **groups_of(layout))
+
+    results = sharded_results(sharding, *inputs, dlse, mask=mask)
+
+    assert_accurate(results, *inputs, dlse, visible=band(tokens, tokens, right=0))
+
+
+def pytorchs_modes_change_no_bit():
+    sharding, mask = Sharding(64, balance=masks.causal()), masks.causal()
+    own = sharding.shard(randn(1, 64, 2, 8)).requires_grad_()
+
+    def layer(x):
+        return sharding.gather(attention(x, x, x, sharding, mask=mask, dropout=0.2))
+
+    def both(function):
+        torch.manual_seed(0)
+        out = function(own)
+        return out, *torch.autograd.grad(out.sum(), own)
+
+    def under_autocast(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layer(x.float())
+
+    with torch.inference_mode():  # The plan that it leaves must serve autograd.
+        layer(own)
+    expected = both(layer)
+    torch.testing.assert_close(
+        both(lambda x: checkpoint(layer, x, use_reentrant=False)), expected, rtol=0, atol=0
+    )
+    assert torch.equal(both(under_autocast)[0], expected[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        found = both(torch.compile(layer, backend="eager"))
+    assert not [str(x.message) for x in caught if "Dynamo" in str(x.message)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def large_predicates_become_blocks():
@@ -266,6 +310,8 @@ def on_two_ranks():
     cases = [*masks_by_name(16), "causal with terms", "predicate with terms", "nothing with terms"]
     equal_one_device(["ring", "heads"], cases, 101)
     large_scores_keep_their_gradients()
+    uneven_shapes("heads", 40, heads=12, kv_heads=3)  # A KV head serves both ranks.
+    pytorchs_modes_change_no_bit()
     large_predicates_become_blocks()
     drawn_dropout_is_the_first_ranks()
     disagreements_are_named()
@@ -277,6 +323,7 @@ def on_four_ranks():
     equal_one_device(["ring", "mesh"], cases, 203)
     cases = ["causal", "documents with terms"]
     equal_one_device(["ring", "heads", "mesh"], cases, 128, dtype=torch.bfloat16)
+    uneven_shapes("mesh", 33, heads=2, kv_heads=1)  # The last rank holds no token.
     hidden_tokens_are_neither_sent_nor_computed()
     transfers_start_before_the_kernels_beside_them()
     gather_undoes_shard("ring")

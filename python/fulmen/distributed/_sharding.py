@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from fulmen._attention import MaskLike
 from fulmen._numbers import to_integer
@@ -96,6 +97,9 @@ class Sharding:
 
     def gather(self, shard: Tensor, dim: int = 1) -> Tensor:
         """Return the whole sequence on every rank. A shard's gradient is the sum of all ranks'."""
+        if torch.compiler.is_dynamo_compiling():
+            whole: Tensor = _gather_outside_graph(self, shard, dim)
+            return whole
         with agreed("gather", self._ring, self._heads) as facts:
             _check_tokens("gather", shard, dim, len(self.positions), "this rank holds")
             shape: list[Any] = list(shard.shape)
@@ -147,6 +151,9 @@ class Sharding:
             if len(self._plans) > _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
         return plan
+
+
+_gather_outside_graph: Any = _disable_dynamo(Sharding.gather)
 
 
 def _check_tokens(function: str, x: Any, dim: int, tokens: int, whose: str) -> None:
