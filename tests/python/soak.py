@@ -7,6 +7,7 @@ every process's memory.
 
 import argparse
 import ctypes
+import gc
 import itertools
 import math
 import os
@@ -135,6 +136,7 @@ def wait(device):
 def memory_in_use(device):
     used = {}
     if device == "cuda":
+        gc.collect()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         used["tensors"] = torch.cuda.memory_allocated()

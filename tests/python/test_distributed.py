@@ -1,5 +1,6 @@
 """Context parallelism. Starting processes costs most, so each group runs many rank_programs."""
 
+import gc
 import re
 
 import numpy as np
@@ -81,6 +82,22 @@ def test_the_projection_overlaps_transfers_with_the_round_before():
 
     # Gradients take twice as long as keys, and the last ones have nothing to hide behind.
     assert seconds == (3 + 5 + 1) + (9 + 5 + 4) + 10
+
+
+def test_one_disturbed_repeat_does_not_make_a_rank_the_slowest(monkeypatch):
+    _, plans = projection.plan_ranks(masks.causal(), Tiling.of(64, 2), 2, torch.empty(0))
+    times, collects = iter([1, 2, 9, 2, 1, 2]), []
+
+    def seconds(watch):
+        return [next(times)] * 2 * len(plans[0])
+
+    monkeypatch.setattr(projection.Stopwatch, "mark", lambda _: collects.append(gc.isenabled()))
+    monkeypatch.setattr(projection.Stopwatch, "seconds", seconds)
+    measured = projection.measure(plans, 1, 3, torch.device("cpu"))
+
+    assert measured.forward.tolist() == [[32, 32], [64, 64]]
+    assert gc.isenabled()
+    assert not any(collects)
 
 
 def test_the_projection_runs_and_says_what_it_is(capsys):

@@ -5,9 +5,11 @@ that they would transfer are then set against given link rates.
 """
 
 import argparse
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -108,7 +110,19 @@ def plan_ranks(
     return owners, [schedule.of_rank(rank, slice(0, 1), False) for rank in range(ranks)]
 
 
-def measure(plans: list[list[Round]], heads: int, device: torch.device) -> Measured:
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """A full collection of Python's garbage can last longer than a rank, and idles the GPU."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def measure(plans: list[list[Round]], heads: int, repeats: int, device: torch.device) -> Measured:
     most = max(one.keys for rounds in plans for one in rounds)
     kv_heads = heads // GROUP if heads % GROUP == 0 else heads
     keys = torch.randn(most, 1, kv_heads, 2 * DIM, dtype=torch.bfloat16, device=device)
@@ -128,8 +142,10 @@ def measure(plans: list[list[Round]], heads: int, device: torch.device) -> Measu
 
     # The untimed ranks fill the allocator, settle the clock and put the host ahead of a GPU.
     untimed = plans[:: len(plans) // (1 + len(plans) // 16)]
-    watches = [run(rounds) for rounds in untimed + plans][len(untimed) :]
-    forward, backward = np.hsplit(np.array([x.seconds() for x in watches]) * (HEADS / heads), 2)
+    with without_collections():
+        watches = [run(rounds) for rounds in untimed + plans * repeats][len(untimed) :]
+    seconds = np.array([x.seconds() for x in watches]).reshape(repeats, len(plans), -1)
+    forward, backward = np.hsplit(np.median(seconds, 0) * (HEADS / heads), 2)
     moved = [
         [max(one.keys, sum(at.stop - at.start for _, at in one.sends)) for one in rounds[1:]]
         for rounds in plans
@@ -168,7 +184,7 @@ def report(options: argparse.Namespace) -> None:
             heads = options.heads or heads_to_time(name, ranks)
             tiling = Tiling.of(options.tokens, ranks)
             _, plans = plan_ranks(mask, tiling, ranks, torch.empty(0, device=device))
-            measured = measure(plans, heads, device)
+            measured = measure(plans, heads, options.repeats, device)
             totals = measured.forward.sum(1) + measured.backward.sum(1)
             gigabytes = 4 * measured.keys.sum(1).max() * BYTES_BY_KEY / 1e9
             projected = [projected_seconds(measured, rate * 1e9) for rate in options.links]

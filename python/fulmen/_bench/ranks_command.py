@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=int, default=2**20, help="of the whole sequence")
     add("--ranks", type=int, nargs="+", default=[8, 64])
     add("--heads", type=int, help="to time; by default as few as fill a large GPU")
+    add("--repeats", type=int, default=1, help="times each rank so often, and takes the median")
     add("--links", type=float, nargs="+", default=[450, 50], help="GB/s each way, for each rank")
     add("--device", choices=("cpu", "cuda"), default="cuda")
 
@@ -33,8 +34,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _refusal(options: argparse.Namespace) -> str | None:
     heads = 1 if options.heads is None else options.heads
-    if not all(number > 0 for number in (*options.ranks, *options.links, heads)):
-        return "--ranks, --heads and --links must be positive"
+    if not all(number > 0 for number in (*options.ranks, *options.links, heads, options.repeats)):
+        return "--ranks, --heads, --repeats and --links must be positive"
     if options.tokens < 16 * max(options.ranks):
         return "--tokens must be at least 16 for each rank"
     if importlib.util.find_spec("torch") is None:
