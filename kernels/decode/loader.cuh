@@ -227,7 +227,8 @@ class Loader {
     const int lane = opaque_lane();
     const auto [page, token, is_valid] = own.at;
     const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, page, token, own.head);
-    const Source v{Source::start<kBytes>(p_.kv.v, page, token, own.head), p_.kv.v.dim * kBytes};
+    [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, token, own.head),
+                                    p_.kv.v.dim * kBytes};
     const Stage& stage = stages_.claim();
     UNROLLED
     for (int first = 0; first < kWarpKeys; first += 4) {

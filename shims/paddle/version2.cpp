@@ -75,7 +75,8 @@ Tensor tensor_of(const char* name, const Term& term, const Call& c) {
 // Batch entry b takes slice b % slices. Each has a gradient of its own.
 Tensor bias_by_batch(const Call& c, Job& job) {
   Tensor bias = tensor_of("bias_dims", c.bias, c);
-  const auto [slices, heads, queries, keys] = bias.layout.shape;
+  const fulmen_layout given = bias.layout;
+  const auto& [slices, heads, queries, keys] = given.shape;
   if (slices < 1 || c.batch % slices != 0) {
     fail(kInvalid, "bias_dims[0] is ", slices, ", which does not divide the batch of ", c.batch,
          ".");

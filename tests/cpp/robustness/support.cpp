@@ -11,8 +11,10 @@ namespace {
 size_t offset_of(size_t tensor) {
   using A = fulmen_arguments;
   constexpr size_t kSize = sizeof(void*);
-  static_assert(offsetof(A, weights) + (kTensors.size() - 29) * kSize == sizeof(A),
-                "A new tensor needs its place in kTensors.");
+  static_assert(
+      offsetof(A, weights) + (kTensors.size() - 29) * kSize == offsetof(A, dropout_first_query) &&
+          offsetof(A, dropout_heads_after) + sizeof(int64_t) == sizeof(A),
+      "A new tensor needs its place in kTensors.");
   if (tensor < kPlainTensors) return offsetof(A, q) + tensor * kSize;
   if (tensor < 21) return offsetof(A, hidden_queries) + (tensor - kPlainTensors) * kSize;
   if (tensor < 29) return offsetof(A, alibi_slopes) + (tensor - 21) * kSize;

@@ -132,7 +132,10 @@ def transformers():
     module = pytest.importorskip("transformers")
     checks = module.utils.import_utils
     # Another test file may have imported it before the shims were there.
-    checks.PACKAGE_DISTRIBUTION_MAPPING.update(importlib.metadata.packages_distributions())
+    if hasattr(checks, "PACKAGE_DISTRIBUTION_MAPPING"):
+        checks.PACKAGE_DISTRIBUTION_MAPPING.update(importlib.metadata.packages_distributions())
+    else:
+        checks._package_distribution_mapping.cache_clear()
     with mock.patch.object(checks, "is_torch_cuda_available", return_value=True):
         for check in checks.is_flash_attn_2_available, checks.is_flash_attn_3_available:
             check.cache_clear()

@@ -8,7 +8,7 @@ namespace fulmen::xla {
 
 #define MEMBER(Ours, ours, Theirs, theirs)                                    \
   static_assert(offsetof(Ours, ours) == offsetof(XLA_FFI_##Theirs, theirs) && \
-                sizeof(Ours::ours) == sizeof(XLA_FFI_##Theirs::theirs))
+                sizeof(decltype(Ours::ours)) == sizeof(decltype(XLA_FFI_##Theirs::theirs)))
 // XLA refuses an argument that is shorter than its own.
 #define WHOLE(Ours, Theirs) static_assert(sizeof(Ours) == sizeof(XLA_FFI_##Theirs))
 #define VALUE(ours, theirs) static_assert(static_cast<int>(ours) == XLA_FFI_##theirs)
