@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from fulmen import _cli
+import fulmen.integrations.transformers
+from fulmen import _cli, _core
 from fulmen._precompile import model, problems
 from harness import run_python
 
@@ -124,6 +125,56 @@ def test_the_features_of_a_model_reach_its_kernels(kind, text, kernel, tmp_path)
         assert any(kernel in x.kernel(capability) for x in problems.of(attention, None, False))
 
 
+@pytest.fixture
+def kernels_used(monkeypatch):
+    """The names of those that the CPU's calls would need on an H100."""
+    names, run = set(), _core.run
+
+    def note_and_run(fields, backward, *others):
+        names.add(_core.describe(fields, backward, 0, 90)["kernel"])
+        run(fields, backward, *others)
+
+    monkeypatch.setattr(_core, "run", note_and_run)
+    return names
+
+
+def kernels_of(config, folder, training=False):
+    config.save_pretrained(folder)
+    (attention,) = model.read(str(folder), None)
+    return {x.kernel(90) for x in problems.of(attention, None, training)}
+
+
+def test_a_position_bias_is_covered(kernels_used, tmp_path):
+    sizes = {"d_model": 32, "d_kv": 64, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+    fulmen.integrations.transformers.register()
+    t5 = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="fulmen")
+    t5.bfloat16()
+
+    for length, padding in (7, 0), (16, 2), (200, 0), (203, 30):
+        ids = torch.ones(2, length, dtype=torch.long)
+        ids[0, length - padding :] = 0
+        t5.train()(ids, attention_mask=ids, labels=ids).loss.backward()
+        t5.eval().generate(ids, attention_mask=ids, max_new_tokens=2)
+
+    assert len(kernels_used) >= 6
+    assert kernels_used <= kernels_of(config, tmp_path, training=True)
+
+
+def test_chunks_over_a_cache_are_covered(kernels_used, tmp_path):
+    config = transformers.Llama4TextConfig(num_hidden_layers=1, num_local_experts=1)
+    pool = torch.zeros(2, 300, 8, 128, dtype=torch.bfloat16)
+    mask = fulmen.masks.causal() & fulmen.masks.chunk(64)
+    options = {"mask": mask, "cache": fulmen.Cache([300, 90])}
+    q = torch.zeros(2, 40, 40, 128, dtype=torch.bfloat16)
+
+    fulmen.attention(q, pool, pool.clone(), **options)
+    fulmen.attention(q[0], pool, pool.clone(), sequences=fulmen.Sequences([0, 1, 40]), **options)
+
+    assert len(kernels_used) == 2
+    assert kernels_used <= kernels_of(config, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("kv_heads", "dims", "latent"), [(1, (64, 64), None), (128, (192, 128), (512, 64))]
 )
@@ -142,7 +193,6 @@ def test_the_kernels_of_a_model_serve_its_shards(kv_heads, dims, latent):
         ("llama", ["--arch=75"], "75, but must be one of 80, 86"),
         ("llama", ["--arch=90", "--jobs=0"], "--jobs must be at least 1"),
         ("llama", [], "name the server's with --arch"),
-        ("t5", ["--arch=90"], "has a position bias"),
         (None, ["--arch=90"], "config.json"),
     ],
 )

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+_DROPOUTS = "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "dropout_rate"
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -22,6 +24,8 @@ class Attention:
     softcap: float | None
     has_sinks: bool
     dropout: float
+    has_bias: bool = False
+    has_chunks: bool = False
 
     def __str__(self) -> str:
         dims = "/".join(map(str, dict.fromkeys(self.dims)))
@@ -29,6 +33,8 @@ class Attention:
             "a latent cache": self.latent,
             "a soft cap": self.softcap,
             "sinks": self.has_sinks,
+            "a position bias": self.has_bias,
+            "chunks": self.has_chunks,
         }
         return ", ".join(
             [
@@ -51,15 +57,12 @@ def read(name: str, dtype: str | None) -> list[Attention]:
     # Only the model's own code says which terms it adds. On this device it has no weights.
     with torch.device("meta"):
         skeleton = transformers.AutoModel.from_config(whole, trust_remote_code=False)
-    if any("relative_attention_bias" in key for key, _ in skeleton.named_parameters()):
-        raise NotImplementedError(
-            f"{name} has a position bias, which is not covered. Run it once on the GPU instead."
-        )
+    has_bias = any("relative_attention_bias" in key for key, _ in skeleton.named_parameters())
     sinks = {x.sinks is not None for x in skeleton.modules() if hasattr(x, "sinks")} or {False}
     own = whole.dtype if whole.dtype in (torch.float16, torch.bfloat16) else torch.bfloat16
     chosen = own if dtype is None else getattr(torch, dtype)
     kinds = [x for layer in layers for has in sorted(sinks) for x in _kinds(layer, chosen, has)]
-    return list(dict.fromkeys(kinds))
+    return [replace(kind, has_bias=has_bias) for kind in dict.fromkeys(kinds)]
 
 
 def _kinds(config: Any, dtype: torch.dtype, has_sinks: bool) -> Iterator[Attention]:
@@ -67,7 +70,7 @@ def _kinds(config: Any, dtype: torch.dtype, has_sinks: bool) -> Iterator[Attenti
         return next((value for x in names if (value := getattr(config, x, None))), None)
 
     heads = config.num_attention_heads
-    dim, latent = first("head_dim") or config.hidden_size // heads, None
+    dim, latent = first("head_dim", "d_kv") or config.hidden_size // heads, None
     if first("kv_lora_rank"):
         latent = config.kv_lora_rank, config.qk_rope_head_dim
         dim = config.qk_nope_head_dim + config.qk_rope_head_dim
@@ -79,7 +82,8 @@ def _kinds(config: Any, dtype: torch.dtype, has_sinks: bool) -> Iterator[Attenti
         latent=latent,
         softcap=first("attn_logit_softcapping"),
         has_sinks=has_sinks,
-        dropout=first("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop") or 0.0,
+        dropout=first(*_DROPOUTS) or 0.0,
+        has_chunks=first("attention_chunk_size") is not None,
     )
     yield kind
     # Before transformers had a config for each layer, these told the layers apart.

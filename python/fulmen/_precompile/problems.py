@@ -36,6 +36,7 @@ class Problem:
     is_latent: bool = False
     dropout: float = 0.0
     is_backward: bool = False
+    bias: str | None = None
 
     def kernel(self, capability: int) -> str:
         name: str = _core.describe(self._fields(), self.is_backward, 0, capability)["kernel"]
@@ -54,20 +55,32 @@ class Problem:
         sinks = torch.empty(model.heads, requires_grad=self.is_backward)
 
         _, fields, _ = translate(
-            "explain", q, k, v, self._mask(keys), self._sequences(keys), None, None, model.softcap,
-            None, sinks if model.has_sinks else None, self.dropout, False, self._serving(q, k, v),
+            "explain", q, k, v, self._mask(keys), self._sequences(keys), None, self._bias(q, keys),
+            model.softcap, None, sinks if model.has_sinks else None, self.dropout, False,
+            self._serving(q, k, v),
         )  # fmt: skip
         forward = launch.forward_problem(fields, ONLY_OUT)
         return launch.backward_problem(fields, forward) if self.is_backward else forward
 
     def _mask(self, keys: int) -> masks.Mask | None:
+        if self.form == "packed ranges":
+            return masks.causal() & masks.chunk(8)
         if self.form not in ("ranges", "holes"):
             return None if self.form == "unmasked" else masks.causal()
         mask = masks.key_ranges([[0, keys]] * self.queries)
         return mask & masks.hidden_queries([[0, 0]]) if self.form == "holes" else mask
 
+    def _bias(self, q: torch.Tensor, keys: int) -> torch.Tensor | None:
+        if self.bias is None:
+            return None
+        if self.bias == "heads_last":
+            bias = q.new_empty(1, self.queries, keys, self.model.heads).permute(0, 3, 1, 2)
+        else:
+            bias = q.new_empty(1, self.model.heads, self.queries, keys)
+        return bias.requires_grad_(self.is_backward)
+
     def _sequences(self, keys: int) -> Sequences | None:
-        if self.form != "packed":
+        if not self.form.startswith("packed"):
             return None
         return Sequences([0, self.queries], [0, keys] if self.cache_dtype is None else None)
 
@@ -87,12 +100,17 @@ def of(model: Attention, cache_dtype: str | None, training: bool) -> Iterator[Pr
     # Tensor parallelism can leave a GPU smaller groups of heads, and so shorter tiles for decoding.
     # Groups of two need all of those.
     shards = [replace(x, heads=2, kv_heads=1) for x in cached if x.heads > 2 * x.kv_heads]
+    # A looked-up bias has its heads last, and the zeros of cross-attention have them first.
+    biases = ["heads_last", "heads_first"] if model.has_bias else [None]
+    forms = ["causal", "packed", *["ranges", "packed ranges"] * model.has_chunks]
     for queries, earlier in itertools.product(_QUERIES, _EARLIER_KEYS):
-        for form in _UNCACHED:
-            problem = Problem(model, queries, earlier, form)
+        for form, bias in itertools.product(_UNCACHED, biases):
+            if form == "packed" and bias is not None:
+                continue
+            problem = Problem(model, queries, earlier, form, bias=bias)
             yield problem
             if training:
                 yield replace(problem, dropout=model.dropout)
                 yield replace(problem, dropout=model.dropout, is_backward=True)
-        for layer, form, dtype in itertools.product(cached + shards, ("causal", "packed"), stored):
+        for layer, form, dtype in itertools.product(cached + shards, forms, stored):
             yield Problem(layer, queries, earlier, form, dtype, is_latent=layer.dims != model.dims)
