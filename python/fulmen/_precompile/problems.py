@@ -22,8 +22,8 @@ _QUERIES = (1, 2, 4, 8, 16, 17, 128, 192, 384)
 _EARLIER_KEYS = (0, 2048)
 _PAGE_SIZE = 16
 
-# What transformers' masks become, and its packed sequences.
-_UNCACHED = ("unmasked", "causal", "ranges", "holes", "packed")
+# What transformers' masks become.
+_MASKS = ("unmasked", "causal", "ranges", "holes")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Problem:
     model: Attention
     queries: int
     earlier_keys: int
-    form: str
+    mask: str
+    is_packed: bool
     cache_dtype: torch.dtype | None = None
     is_latent: bool = False
     dropout: float = 0.0
@@ -63,12 +64,12 @@ class Problem:
         return launch.backward_problem(fields, forward) if self.is_backward else forward
 
     def _mask(self, keys: int) -> masks.Mask | None:
-        if self.form == "packed ranges":
+        if self.mask == "chunks":
             return masks.causal() & masks.chunk(8)
-        if self.form not in ("ranges", "holes"):
-            return None if self.form == "unmasked" else masks.causal()
+        if self.mask not in ("ranges", "holes"):
+            return None if self.mask == "unmasked" else masks.causal()
         mask = masks.key_ranges([[0, keys]] * self.queries)
-        return mask & masks.hidden_queries([[0, 0]]) if self.form == "holes" else mask
+        return mask & masks.hidden_queries([[0, 0]]) if self.mask == "holes" else mask
 
     def _bias(self, q: torch.Tensor, keys: int) -> torch.Tensor | None:
         if self.bias is None:
@@ -80,7 +81,7 @@ class Problem:
         return bias.requires_grad_(self.is_backward)
 
     def _sequences(self, keys: int) -> Sequences | None:
-        if not self.form.startswith("packed"):
+        if not self.is_packed:
             return None
         return Sequences([0, self.queries], [0, keys] if self.cache_dtype is None else None)
 
@@ -102,15 +103,18 @@ def of(model: Attention, cache_dtype: str | None, training: bool) -> Iterator[Pr
     shards = [replace(x, heads=2, kv_heads=1) for x in cached if x.heads > 2 * x.kv_heads]
     # A looked-up bias has its heads last, and the zeros of cross-attention have them first.
     biases = ["heads_last", "heads_first"] if model.has_bias else [None]
-    forms = ["causal", "packed", *["ranges", "packed ranges"] * model.has_chunks]
+    uncached = [(mask, False, bias) for mask in _MASKS for bias in biases]
+    # A model with a bias packs no sequences.
+    uncached += [] if model.has_bias else [("causal", True, None)]
+    cache_masks = ["causal", "chunks"] if model.has_chunks else ["causal"]
+    paged = list(itertools.product(cached + shards, cache_masks, (False, True), stored))
     for queries, earlier in itertools.product(_QUERIES, _EARLIER_KEYS):
-        for form, bias in itertools.product(_UNCACHED, biases):
-            if form == "packed" and bias is not None:
-                continue
-            problem = Problem(model, queries, earlier, form, bias=bias)
+        for mask, is_packed, bias in uncached:
+            problem = Problem(model, queries, earlier, mask, is_packed, bias=bias)
             yield problem
             if training:
                 yield replace(problem, dropout=model.dropout)
                 yield replace(problem, dropout=model.dropout, is_backward=True)
-        for layer, form, dtype in itertools.product(cached + shards, forms, stored):
-            yield Problem(layer, queries, earlier, form, dtype, is_latent=layer.dims != model.dims)
+        for layer, mask, is_packed, dtype in paged:
+            is_latent = layer.dims != model.dims
+            yield Problem(layer, queries, earlier, mask, is_packed, dtype, is_latent)
