@@ -44,12 +44,38 @@ RowTerms read_statistics(const Job& job, const QueryTile& queries, int32_t row) 
   return std::isinf(lse) ? RowTerms{} : RowTerms{lse, 1, 0};
 }
 
+// Adds to delta the dot products of up to a vector's worth of rows. They are summed as dp is, so
+// the two cancel exactly where one key has all the weight.
+void find_deltas(const Kernels& kernels, const Scratch& scratch, const RowList& out,
+                 const RowList& dout, Span rows, int32_t dim, RowTerms* terms) {
+  const Span vector{0, kernels.lanes};
+  const int32_t words = dot_words(kernels, dim);
+  const Matrix left = scratch.dout.values();
+  out.load_for_dots(kernels, scratch.staging, rows);
+  dout.load_for_dots(kernels, left, rows);
+  clear(scratch.staging, {rows.size(), kernels.lanes}, words);
+  clear(left, {rows.size(), kernels.lanes}, words);
+  if (kernels.pairs != nullptr) {
+    const Matrix right = scratch.v_panels[vector];
+    kernels.transpose(scratch.staging, kernels.lanes, words, right);
+    find_dots(kernels, {scratch.ds, left, right, rows.size(), kernels.lanes, dim});
+    for (int32_t row = 0; row < rows.size(); ++row) terms[row].delta += scratch.ds.row(row)[row];
+    return;
+  }
+  for (int32_t column = 0; column < words; column += kRun) {
+    std::array<float, kLineFloats> dots;
+    kernels.dot_rows(scratch.staging.from(0, column), left.from(0, column),
+                     std::min(kRun, words - column), dots.data());
+    for (int32_t row = 0; row < rows.size(); ++row) terms[row].delta += dots[row];
+  }
+}
+
 // Fills in the terms and the ledger of a tile of rows, and its dq if no block will.
 void prepare_rows(const Job& job, int64_t number, Arena arena) {
   const Problem& problem = job.problem;
-  const Kernels& kernels = job.kernels;
-  const Scratch scratch(problem, kernels, job.tiling, arena);
   QueryTile queries(problem, job.arguments, job.row_tiles.at(number));
+  const Kernels& kernels = job.extras.kernels_for(queries.tile().segment);
+  const Scratch scratch(problem, kernels, job.tiling, arena);
   RowTerms* terms = job.terms + first_row_number(problem, queries.tile());
   for (int32_t row = 0; row < queries.count(); ++row) {
     terms[row] = queries.keys_of(row).empty() ? RowTerms{} : read_statistics(job, queries, row);
@@ -59,27 +85,16 @@ void prepare_rows(const Job& job, int64_t number, Arena arena) {
                                         queries.keys_of_any({0, queries.count()}));
   new (job.ledgers + number) Ledger{keys, keys.begin / job.tiling.keys};
   if (keys.empty()) {
-    clear(scratch.q, {0, 1}, round_up(qk_columns(problem), kernels.lanes));
-    RowList(job.dq, queries, false).store(kernels, {scratch.q.data, 0});
+    clear(scratch.q.values(), {0, 1}, round_up(qk_columns(problem), kernels.lanes));
+    RowList(job.dq, queries, false).store(kernels, {scratch.q.values().data, 0});
     return;
   }
 
-  // delta is summed in the order of dp, so the two cancel exactly where one key has all the weight.
   const RowList out(job.out, queries, true);
   const RowList dout(job.inputs.dout, queries, true);
-  const int32_t columns = round_up(problem.v_dim, kernels.lanes);
   for (int32_t first = 0; first < queries.count(); first += kernels.lanes) {
     const int32_t count = std::min(kernels.lanes, queries.count() - first);
-    out.load(kernels, scratch.staging, {first, first + count});
-    dout.load(kernels, scratch.dout, {first, first + count});
-    clear(scratch.staging, {count, kernels.lanes}, columns);
-    clear(scratch.dout, {count, kernels.lanes}, columns);
-    for (int32_t column = 0; column < columns; column += kRun) {
-      std::array<float, kLineFloats> dots;
-      kernels.dot_rows(scratch.staging.from(0, column), scratch.dout.from(0, column),
-                       std::min(kRun, columns - column), dots.data());
-      for (int32_t row = 0; row < count; ++row) terms[first + row].delta += dots[row];
-    }
+    find_deltas(kernels, scratch, out, dout, {first, first + count}, problem.v_dim, terms + first);
     for (int32_t row = first; row < first + count; ++row) {
       if (is_present(problem.dlse) && terms[row].factor != 0) {
         terms[row].delta -= job.arguments.dlse[queries.statistic(problem.dlse, row)];
@@ -110,7 +125,8 @@ double sink_term(const Job& job, const QueryTile& queries, int32_t row, const fl
 
 void differentiate_sink(const Job& job, int32_t head, Arena arena) {
   const Problem& problem = job.problem;
-  const Scratch scratch(problem, job.kernels, job.tiling, arena);
+  const Scratch scratch(problem, kernels_for(problem, job.kernels, 0), job.tiling, arena);
+  const Matrix dout = scratch.dout.values();
   const int32_t rows = std::min(scratch.panel, job.tiling.rows);
   double sum = 0;
   for (int32_t sequence = 0; sequence < problem.sequences; ++sequence) {
@@ -119,9 +135,9 @@ void differentiate_sink(const Job& job, int32_t head, Arena arena) {
       const QueryTile queries(problem, job.arguments, segment, head,
                               {first, std::min(first + rows, segment.band.queries)});
       RowList(job.out, queries, false).load(job.kernels, scratch.staging);
-      RowList(job.inputs.dout, queries, false).load(job.kernels, scratch.dout);
+      RowList(job.inputs.dout, queries, false).load(job.kernels, dout);
       for (int32_t row = 0; row < queries.count(); ++row) {
-        sum += sink_term(job, queries, row, scratch.staging.row(row), scratch.dout.row(row));
+        sum += sink_term(job, queries, row, scratch.staging.row(row), dout.row(row));
       }
     }
   }
@@ -141,7 +157,7 @@ class BackwardPlan final : public PassPlan {
     const int64_t blocks = WorkList::most_tiles(problem, Along::kKeys, tiling_.keys);
     crew_ = choose_crew(problem, std::max(tiles, blocks));
     Arena arena;
-    const Scratch measured(problem, kernels, tiling_, arena);
+    const Scratch measured(problem, kernels_for(problem, kernels, problem.queries), tiling_, arena);
     scratch_bytes_ = arena.bytes();
     scratch_ = layout_.reserve({crew_.workers, scratch_bytes_});
     row_table_ = layout_.reserve({WorkList::table_entries(problem), sizeof(int64_t)});

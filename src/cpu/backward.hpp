@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/summands.hpp"
 #include "cpu/window.hpp"
 
 namespace fulmen::cpu::backward {
@@ -45,9 +46,16 @@ struct Scratch {
         v_panels(kernels, arena, tiling.keys, problem.v_dim),
         dk_panels(kernels, arena, tiling.keys, problem.qk_dim),
         dv_panels(kernels, arena, tiling.keys, problem.v_dim),
-        k(arena.matrix(tiling.keys, qk_columns(problem))),
-        q(arena.matrix(tiling.rows, qk_columns(problem))),
-        dout(arena.matrix(tiling.rows, problem.v_dim)),
+        k(kernels, arena, Summands::Side::kRight, tiling.keys, problem.qk_dim, qk_columns(problem),
+          tiling.rows),
+        q(kernels, arena, Summands::Side::kLeft, tiling.rows, problem.qk_dim, qk_columns(problem),
+          panel),
+        dout(kernels, arena, Summands::Side::kLeft, tiling.rows, problem.v_dim, problem.v_dim,
+             panel),
+        paired_q(arena.matrix(kernels.pairs != nullptr ? tiling.rows : 0,
+                              dot_words(kernels, problem.qk_dim))),
+        paired_dout(arena.matrix(kernels.pairs != nullptr ? tiling.rows : 0,
+                                 dot_words(kernels, problem.v_dim))),
         ds(arena.matrix(tiling.rows, tiling.keys)),
         staging(arena.matrix(panel, std::max(qk_columns(problem), problem.v_dim))),
         p(arena.matrix(tiling.rows, needs_windows(problem) ? tiling.keys : panel)),
@@ -59,9 +67,11 @@ struct Scratch {
   Panels v_panels;
   Panels dk_panels;
   Panels dv_panels;
-  Matrix k;
-  Matrix q;  // Once the tile's dk is done, its dq.
-  Matrix dout;
+  Summands k;
+  Summands q;  // Once the tile's dk is done, its values are the tile's dq.
+  Summands dout;
+  Matrix paired_q;
+  Matrix paired_dout;
   Matrix ds;
   Matrix staging;
   Matrix p;

@@ -13,10 +13,10 @@ class Task {
   Task(const Job& job, const Tile& block, Arena arena)
       : job_(job),
         problem_(job.problem),
-        kernels_(job.kernels),
+        kernels_(job.extras.kernels_for(block.segment)),
         block_(block),
         keys_{static_cast<int32_t>(block.first), static_cast<int32_t>(block.first) + block.count},
-        scratch_(job.problem, job.kernels, job.tiling, arena) {}
+        scratch_(job.problem, kernels_, job.tiling, arena) {}
 
   void run() {
     scratch_.dk_panels.clear(block_.count);
@@ -70,12 +70,9 @@ class Task {
   void load_keys() {
     const RowList k(job_.inputs.k, block_, keys_);
     const RowList v(job_.inputs.v, block_, keys_);
-    const int32_t columns = round_up(problem_.qk_dim, kernels_.lanes);
-    k_is_finite_ = k.load(kernels_, scratch_.k);
-    clear(scratch_.k, {block_.count, round_up(block_.count, kernels_.lanes)}, columns);
+    scratch_.k.load(k);
     Panels::for_each(kernels_, block_.count, [&](Span panel) {
-      kernels_.transpose(scratch_.k.from(panel.begin, 0), panel.size(), columns,
-                         scratch_.k_panels[panel]);
+      scratch_.k_panels.load(k, panel, scratch_.staging);
       scratch_.v_panels.load(v, panel, scratch_.staging);
     });
   }
@@ -88,10 +85,12 @@ class Task {
     for (int32_t row = 0; row < tile.count; ++row) {
       if (terms[row].factor == 0) queries.set_keys(row, {});
     }
-    const bool q_is_finite = RowList(job_.inputs.q, queries, true).load(kernels_, scratch_.q);
-    const bool dout_is_finite =
-        RowList(job_.inputs.dout, queries, true).load(kernels_, scratch_.dout);
-    rows_are_finite_ = q_is_finite && dout_is_finite;
+    scratch_.q.load(RowList(job_.inputs.q, queries, true));
+    scratch_.dout.load(RowList(job_.inputs.dout, queries, true));
+    q_ =
+        prepare_dots(kernels_, scratch_.q.values(), tile.count, problem_.qk_dim, scratch_.paired_q);
+    dout_ = prepare_dots(kernels_, scratch_.dout.values(), tile.count, problem_.v_dim,
+                         scratch_.paired_dout);
 
     wishes_.clear();
     if (next != kNone) {
@@ -110,16 +109,16 @@ class Task {
     // The first block to take a turn reads no sums, and the last writes dq in their place.
     const int32_t follower = trim(index, {keys_.end, ledger.keys.end}).begin / job_.tiling.keys;
     wait_for_turn(ledger.turn, static_cast<int32_t>(block_.index));
-    if (ledger.keys.begin < keys_.begin) kernels_.add(sums.front(), scratch_.q);
+    if (ledger.keys.begin < keys_.begin) kernels_.add(sums.front(), dq_);
     if (ledger.keys.end > keys_.end) {
-      sums.store(kernels_, scratch_.q);
+      sums.store(kernels_, dq_);
       ledger.turn.store(follower, std::memory_order_release);
     } else {
-      RowList(job_.dq, queries, false).store(kernels_, scratch_.q);
+      RowList(job_.dq, queries, false).store(kernels_, dq_);
     }
   }
 
-  // Both ways of visiting add to dk and dv, and leave the block's part of dq in scratch_.q.
+  // Both ways of visiting add to dk and dv, and leave the block's part of dq in dq_.
   void visit_panels(const QueryTile& queries, const RowTerms* terms, Span keys,
                     const RowList& sums) {
     const Span every_row{0, queries.count()};
@@ -132,7 +131,7 @@ class Task {
       const Matrix p{scratch_.p.data, panel.size()};
       const Sight sight =
           queries.sight(rows.begin, keys_of(panel).begin, queries.keys_of_all(rows));
-      find_dots(p, rows, panel);
+      find_scores(p, rows, panel);
       kernels_.differentiate({p, rows.size(), panel.size(), problem_.scale, sight},
                              terms + rows.begin, scratch_.ds.from(rows.begin, panel.begin));
       gather(p, rows, panel, sight.clear.covers(keys_of(panel)) ? nullptr : &sight);
@@ -157,7 +156,7 @@ class Task {
 
     Span columns{};
     for_each_panel([&](Matrix p, Span rows, Span panel) {
-      find_dots(p, rows, panel);
+      find_scores(p, rows, panel);
       columns = join(columns, panel);
     });
     for (int32_t first = all_rows.begin; first < all_rows.end; first += Window::kStrip) {
@@ -177,61 +176,54 @@ class Task {
       const Sight sight = window.sight(all_rows.begin, seen.begin);
       find_dq(all_rows, seen, sums, &sight);
     }
-    clear(scratch_.q, {0, all_rows.begin}, problem_.qk_dim);
-    clear(scratch_.q, {all_rows.end, queries.count()}, problem_.qk_dim);
+    clear(dq_, {0, all_rows.begin}, problem_.qk_dim);
+    clear(dq_, {all_rows.end, queries.count()}, problem_.qk_dim);
   }
 
   // Keys lie along the lanes: s = q k^T, and in scratch_.ds, dp = dout v^T.
-  void find_dots(Matrix s, Span rows, Span panel) {
-    const auto dots = [&](Matrix c, Matrix a, const Panels& b, Span columns) {
-      kernels_.multiply({.c = c,
-                         .a = a.from(rows.begin, columns.begin),
-                         .b = b[panel].from(columns.begin, 0),
-                         .rows = rows.size(),
-                         .columns = panel.size(),
-                         .depth = columns.size(),
-                         .accumulate = columns.begin > 0,
-                         .lookahead = wishes_.lookahead()});
+  void find_scores(Matrix s, Span rows, Span panel) {
+    const auto dots = [&](Matrix c, Matrix a, const Panels& b, int32_t dim, int32_t run) {
+      find_dots(kernels_,
+                {.c = c,
+                 .a = a.from(rows.begin, 0),
+                 .b = b[panel],
+                 .rows = rows.size(),
+                 .columns = panel.size(),
+                 .depth = dim,
+                 .lookahead = wishes_.lookahead()},
+                run);
     };
-    dots(s, scratch_.q, scratch_.k_panels, {0, problem_.qk_dim});
-    for (int32_t column = 0; column < problem_.v_dim; column += kRun) {
-      dots(scratch_.ds.from(rows.begin, panel.begin), scratch_.dout, scratch_.v_panels,
-           {column, std::min(column + kRun, problem_.v_dim)});
-    }
+    dots(s, q_, scratch_.k_panels, problem_.qk_dim, problem_.qk_dim);
+    dots(scratch_.ds.from(rows.begin, panel.begin), dout_, scratch_.v_panels, problem_.v_dim, kRun);
   }
 
   // dv^T += dout^T p and dk^T += q^T ds. Here and below, `sight` may be null if nothing is hidden.
   void gather(Matrix p, Span rows, Span panel, const Sight* sight) {
-    const auto add = [&](const Panels& c, Matrix a, Matrix weights, int32_t dim) {
-      kernels_.multiply({.c = c[panel],
-                         .a = a.from(rows.begin, 0),
-                         .b = weights,
-                         .rows = dim,
-                         .columns = panel.size(),
-                         .depth = rows.size(),
-                         .transpose_a = true,
-                         .accumulate = true,
-                         .only = rows_are_finite_ ? nullptr : sight,
-                         .queries = Product::Queries::kAlongDepth,
-                         .lookahead = wishes_.lookahead()});
+    const auto add = [&](const Panels& c, const Summands& summands, Matrix weights) {
+      summands.add_up({.c = c[panel],
+                       .weights = weights,
+                       .rows = rows,
+                       .count = panel.size(),
+                       .queries = Product::Queries::kAlongDepth,
+                       .sight = sight,
+                       .lookahead = wishes_.lookahead()});
     };
-    add(scratch_.dv_panels, scratch_.dout, p, problem_.v_dim);
-    add(scratch_.dk_panels, scratch_.q, scratch_.ds.from(rows.begin, panel.begin), problem_.qk_dim);
+    add(scratch_.dv_panels, scratch_.dout, p);
+    add(scratch_.dk_panels, scratch_.q, scratch_.ds.from(rows.begin, panel.begin));
   }
 
   // dq = ds k, in place of q.
   void find_dq(Span rows, Span columns, const RowList& sums, const Sight* sight) {
     // Not sooner, because the block before this one may have been writing them.
     wishes_.add(sums);
-    kernels_.multiply({.c = scratch_.q.from(rows.begin, 0),
-                       .a = scratch_.ds.from(rows.begin, columns.begin),
-                       .b = scratch_.k.from(columns.begin, 0),
-                       .rows = rows.size(),
-                       .columns = round_up(problem_.qk_dim, kernels_.lanes),
-                       .depth = columns.size(),
-                       .only = k_is_finite_ ? nullptr : sight,
+    scratch_.k.add_up({.c = dq_.from(rows.begin, 0),
+                       .weights = scratch_.ds.from(rows.begin, columns.begin),
+                       .rows = columns,
+                       .count = rows.size(),
                        .queries = Product::Queries::kAlongRows,
-                       .lookahead = wishes_.lookahead()});
+                       .sight = sight,
+                       .lookahead = wishes_.lookahead(),
+                       .accumulate = false});
   }
 
   void store(const Panels& gradient, const Tensor& tensor) const {
@@ -251,8 +243,9 @@ class Task {
   Span keys_;
   Scratch scratch_;
   Wishes wishes_;
-  bool k_is_finite_ = true;
-  bool rows_are_finite_ = true;  // The current tile's q and dout.
+  Matrix q_{};  // The current tile's, for find_dots().
+  Matrix dout_{};
+  Matrix dq_ = scratch_.q.values();
 };
 
 }  // namespace

@@ -1,14 +1,18 @@
 #include "cpu/dispatch.hpp"
 
+#include <cerrno>
 #include <cstdlib>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 #include "problem/error.hpp"
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace fulmen::cpu {
@@ -22,6 +26,10 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512bf16 {
+extern const PairKernels kOnVectors;
+extern const PairKernels kOnTiles;
+}  // namespace avx512bf16
 namespace neon {
 extern const Kernels kKernels;
 }
@@ -29,24 +37,63 @@ extern const Kernels kKernels;
 namespace {
 
 #ifdef __x86_64__
-// Clang 14's __builtin_cpu_supports does not know F16C.
-bool has_f16c() {
+// Clang 14's __builtin_cpu_supports knows neither F16C nor AMX.
+struct Cpuid {
+  explicit Cpuid(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+
   unsigned eax = 0;
   unsigned ebx = 0;
   unsigned ecx = 0;
   unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+};
+
+// For arch_prctl, from Linux 5.16 on.
+constexpr int kGetSupportedState = 0x1021;
+constexpr int kRequestState = 0x1023;
+constexpr int kTileData = 18;
+
+bool has_amx() {
+  constexpr unsigned kTilesAndBf16 = 1U << 24 | 1U << 22;
+  uint64_t states = 0;
+  return (Cpuid(7).edx & kTilesAndBf16) == kTilesAndBf16 &&
+         syscall(SYS_arch_prctl, kGetSupportedState, &states) == 0 &&
+         (states >> kTileData & 1) != 0;
+}
+
+// Products in bf16 come first only on the processors where they have been seen to be faster.
+void add_avx512(std::vector<const Kernels*>& found) {
+  static const Kernels kOnVectors =
+      with_pairs(avx512::kKernels, "avx512bf16", avx512bf16::kOnVectors);
+  static const Kernels kOnTiles = with_pairs(avx512::kKernels, "amx", avx512bf16::kOnTiles);
+  found.push_back(&avx512::kKernels);
+  if (!__builtin_cpu_supports("avx512bf16")) return;
+  found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &kOnVectors);
+  if (has_amx()) found.push_back(&kOnTiles);
 }
 #endif
+
+// Linux lets a process use AMX once it has asked. That enlarges its signal frames, so ask only
+// then.
+void enable([[maybe_unused]] const Kernels& kernels) {
+#ifdef __x86_64__
+  if (kernels.pairs == &avx512bf16::kOnTiles &&
+      syscall(SYS_arch_prctl, kRequestState, kTileData) != 0) {
+    fail(FULMEN_UNSUPPORTED,
+         "FULMEN_CPU_ISA is \"amx\", but Linux does not let this process use AMX: ",
+         std::system_category().message(errno));
+  }
+#endif
+}
 
 std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      (Cpuid(1).ecx & bit_F16C) != 0) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      found.push_back(&avx512::kKernels);
+      add_avx512(found);
     }
     found.push_back(&avx2::kKernels);
   }
@@ -77,9 +124,12 @@ const Kernels& choose_kernels() {
   const char* setting = std::getenv("FULMEN_CPU_ISA");
   const std::string_view wanted = setting != nullptr ? setting : "";
   for (const Kernels* kernels : supported_kernels()) {
-    if (wanted.empty() || wanted == kernels->name) return *kernels;
+    if (!wanted.empty() && wanted != kernels->name) continue;
+    enable(*kernels);
+    return *kernels;
   }
-  const bool known = wanted == "avx512" || wanted == "avx2" || wanted == "neon";
+  const bool known = wanted == "amx" || wanted == "avx512bf16" || wanted == "avx512" ||
+                     wanted == "avx2" || wanted == "neon";
   fail(known ? FULMEN_UNSUPPORTED : FULMEN_INVALID_ARGUMENT, "FULMEN_CPU_ISA is \"", wanted,
        known ? "\", which this processor does not support" : "\", which is no instruction set",
        ". Unset it, or choose one of: ", supported_names());

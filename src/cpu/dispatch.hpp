@@ -7,10 +7,10 @@
 
 namespace fulmen::cpu {
 
-// The sets that this processor runs, best first, as "avx2, plain".
+// The sets that this processor runs, the default first, as "avx2, plain".
 std::string supported_names();
 
-// The best of them, or the one that FULMEN_CPU_ISA names. Throws if that is none of them.
+// The first of them, or the one that FULMEN_CPU_ISA names. Throws if that is none of them.
 const Kernels& choose_kernels();
 
 }  // namespace fulmen::cpu

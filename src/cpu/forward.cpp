@@ -21,13 +21,12 @@ int32_t largest_gang(const Problem& problem, const Kernels& kernels) {
     return std::abs(x.strides[kHead]) < std::abs(x.strides[kToken]) || x.shape[kToken] == 1;
   };
   const int64_t fewest = int64_t{problem.group()} * (problem.is_packed() ? 1 : problem.queries);
-  if (fewest > forward::few_rows(kernels) || !forward::reads_in_place(problem) ||
-      !interleaves(problem.k) || !interleaves(problem.v) || problem.has_dropout() ||
-      CellMap::has_head_axis(problem)) {
+  if (fewest > few_rows(kernels) || !forward::reads_in_place(problem) || !interleaves(problem.k) ||
+      !interleaves(problem.v) || problem.has_dropout() || CellMap::has_head_axis(problem)) {
     return 1;
   }
   const int32_t rows = rows_per_tile(problem, kMaxTile);
-  return clamp(problem.kv_heads, 1, kMaxTile / std::min(rows, forward::few_rows(kernels)));
+  return clamp(problem.kv_heads, 1, kMaxTile / std::min(rows, few_rows(kernels)));
 }
 
 // Larger tiles copy k and v less often; smaller ones give more threads something to do.
@@ -37,9 +36,8 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   constexpr int32_t kInvariantSplits = 16;
   constexpr int32_t kUsualGang = 8;
   // Decoding has small partial results, and is split as if its tasks took several heads.
-  const bool decodes =
-      int64_t{problem.queries} * problem.group() <=
-      int64_t{forward::few_rows(kernels)} * (problem.is_packed() ? problem.sequences : 1);
+  const bool decodes = int64_t{problem.queries} * problem.group() <=
+                       int64_t{few_rows(kernels)} * (problem.is_packed() ? problem.sequences : 1);
   const auto tiles = [&](int32_t rows) {
     return WorkList::most_tiles(problem, Along::kRows, rows_per_tile(problem, rows));
   };
@@ -108,7 +106,7 @@ class ForwardPlan final : public PassPlan {
     // Calls visit(tile, splits), unless the tile belongs to the gang of an earlier head.
     const auto with_tile = [&](int64_t number, const auto& visit) {
       Tile tile = tiles.at(number);
-      if (tile.count <= forward::few_rows(kernels_)) {
+      if (forward::has_few_rows(extras, tile)) {
         if (tile.kv_head % gang != 0) return;
         tile.kv_heads = std::min(gang, problem().kv_heads - tile.kv_head);
       }

@@ -29,8 +29,10 @@ struct Job {
 // One row's result over one split of its keys: these, and then the undivided output.
 enum Partial { kPartialMax, kPartialSum, kPartialOut };
 
-// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
-inline int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
+inline bool has_few_rows(const Extras& extras, const Tile& tile) {
+  return tile.count <= few_rows(extras.kernels) &&
+         extras.kernels_for(tile.segment).pairs == nullptr;
+}
 
 // Whether a few rows can read k and v where they lie.
 inline bool reads_in_place(const Problem& problem) {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/forward.hpp"
+#include "cpu/summands.hpp"
 
 namespace fulmen::cpu::forward {
 namespace {
@@ -23,7 +24,8 @@ struct Scratch {
         k(arena.matrix(std::max(tiling.keys, panel), qk_columns(problem))),
         k_columns(kernels, arena, tiling.keys,
                   windows || !reads_in_place(problem) ? problem.qk_dim : 0),
-        v(arena.matrix(tiling.keys, problem.v_dim)),
+        v(kernels, arena, windows ? Summands::Side::kRight : Summands::Side::kLeft, tiling.keys,
+          problem.v_dim, problem.v_dim, std::max(panel, Window::kStrip)),
         s(arena.matrix(std::max({panel, few, Window::kStrip}), tiling.keys)),
         softmax{arena.floats(rows), arena.floats(rows), arena.floats(rows)},
         partials(
@@ -41,7 +43,7 @@ struct Scratch {
   Matrix o;
   Matrix k;
   KeyColumns k_columns;
-  Matrix v;
+  Summands v;
   Matrix s;
   Softmax softmax;
   float* partials;  // For a task that takes all the splits of its tile.
@@ -52,7 +54,7 @@ class Task {
   Task(const Job& job, const Tile& tile, Arena arena)
       : job_(job),
         problem_(job.extras.problem),
-        kernels_(job.extras.kernels),
+        kernels_(job.extras.kernels_for(tile.segment)),
         queries_(problem_, job.extras.arguments, tile),
         splits_(count_splits(problem_, job.tiling, tile.segment)),
         scratch_(problem_, kernels_, job.tiling, arena) {}
@@ -67,7 +69,7 @@ class Task {
     std::fill_n(scratch_.softmax.max, lanes, -kInfinity);
     std::fill_n(scratch_.softmax.sum, lanes, 0.0F);
     if (split == 0 && is_present(problem_.sinks) && !queries_.tile().segment.is_gap()) add_sinks();
-    const bool few = queries_.tile().count <= few_rows(kernels_);
+    const bool few = has_few_rows(job_.extras, queries_.tile());
     if (scratch_.windows || (few && !reads_in_place(problem_))) {
       attend_windows(split, few && reads_in_place(problem_));
     } else if (few) {
@@ -133,8 +135,8 @@ class Task {
     Wishes wishes;
     for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
       const Span tile = tile_at(first, mine);
-      rows_of(job_.inputs.k, tile).load(kernels_, scratch_.k);
-      const bool finite = rows_of(job_.inputs.v, tile).load(kernels_, scratch_.v);
+      rows_of(job_.inputs.k, tile).load_for_dots(kernels_, scratch_.k);
+      scratch_.v.load(rows_of(job_.inputs.v, tile));
       wishes.clear();
       wishes.add(rows_of(job_.inputs.k, tile_at(tile.end, mine)));
       wishes.add(rows_of(job_.inputs.v, tile_at(tile.end, mine)));
@@ -146,26 +148,22 @@ class Task {
         const Matrix s{scratch_.s.data, rows.size()};
         const Sight sight = queries_.sight(rows.begin, keys.begin, all);
         const Softmax softmax = softmax_from(rows.begin);
-        kernels_.multiply({.c = s,
-                           .a = scratch_.k.from(keys.begin - first, 0),
-                           .b = scratch_.q_panels[rows],
-                           .rows = keys.size(),
-                           .columns = rows.size(),
-                           .depth = problem_.qk_dim,
-                           .lookahead = wishes.lookahead()});
+        find_dots(kernels_, {.c = s,
+                             .a = scratch_.k.from(keys.begin - first, 0),
+                             .b = scratch_.q_panels[rows],
+                             .rows = keys.size(),
+                             .columns = rows.size(),
+                             .depth = problem_.qk_dim,
+                             .lookahead = wishes.lookahead()});
         kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight}, softmax);
-        kernels_.multiply({.c = scratch_.o_panels[rows],
-                           .a = scratch_.v.from(keys.begin - first, 0),
-                           .b = s,
-                           .rows = problem_.v_dim,
-                           .columns = rows.size(),
-                           .depth = keys.size(),
-                           .transpose_a = true,
-                           .accumulate = true,
-                           .shrink = softmax.shrink,
-                           .only = finite || all.covers(keys) ? nullptr : &sight,
+        scratch_.v.add_up({.c = scratch_.o_panels[rows],
+                           .weights = s,
+                           .rows = {keys.begin - first, keys.end - first},
+                           .count = rows.size(),
                            .queries = Product::Queries::kAlongColumns,
-                           .lookahead = wishes.lookahead()});
+                           .sight = all.covers(keys) ? nullptr : &sight,
+                           .lookahead = wishes.lookahead(),
+                           .shrink = softmax.shrink});
       }
     }
 
@@ -205,27 +203,24 @@ class Task {
 
   // o += p v for a few rows that do not see all the keys, so v is copied, one head at a time.
   template <class SightFrom>
-  void add_masked_values(Matrix p, Span keys, const SightFrom& sight_from) const {
+  void add_masked_values(Matrix p, Span keys, const SightFrom& sight_from) {
     Tile tile = queries_.tile();
     for (int32_t row = 0; row < queries_.count(); row += tile.count, ++tile.kv_head) {
       const Sight sight = sight_from(row);
-      const bool finite = RowList(job_.inputs.v, tile, keys).load(kernels_, scratch_.v);
-      kernels_.multiply({.c = scratch_.o.from(row, 0),
-                         .a = p.from(row, 0),
-                         .b = scratch_.v,
-                         .rows = tile.count,
-                         .columns = round_up(problem_.v_dim, kernels_.lanes),
-                         .depth = keys.size(),
-                         .accumulate = true,
-                         .only = finite ? nullptr : &sight,
-                         .queries = Product::Queries::kAlongRows});
+      scratch_.v.load(RowList(job_.inputs.v, tile, keys));
+      scratch_.v.add_up({.c = scratch_.o.from(row, 0),
+                         .weights = p.from(row, 0),
+                         .rows = {0, keys.size()},
+                         .count = tile.count,
+                         .queries = Product::Queries::kAlongRows,
+                         .sight = &sight});
     }
   }
 
   // Keys lie along the lanes here too, as they do in a mask or a bias.
   void attend_windows(int32_t split, bool in_place) {
     const Span rows{0, queries_.count()};
-    RowList(job_.inputs.q, queries_, true).load(kernels_, scratch_.q);
+    RowList(job_.inputs.q, queries_, true).load_for_dots(kernels_, scratch_.q);
     clear(scratch_.o, rows, round_up(problem_.v_dim, kernels_.lanes));
 
     const CellMap& map = job_.extras.map;
@@ -267,8 +262,7 @@ class Task {
   void attend_strips(const Window& window, Span loaded, Span next) {
     const Span keys = window.keys_of(loaded);
     scratch_.k_columns.load(rows_of(job_.inputs.k, keys), loaded, scratch_.k);
-    const bool finite =
-        rows_of(job_.inputs.v, keys).load(kernels_, scratch_.v.from(loaded.begin, 0));
+    scratch_.v.load(rows_of(job_.inputs.v, keys), loaded.begin);
     Wishes wishes;
     wishes.add(rows_of(job_.inputs.k, next));
     wishes.add(rows_of(job_.inputs.v, next));
@@ -277,7 +271,14 @@ class Task {
                                   window.whole_vectors(columns), problem_.qk_dim,
                                   wishes.lookahead());
       absorb(window, rows, columns);
-      add_values(window, rows, columns, finite, wishes.lookahead());
+      const Sight sight = window.sight(rows.begin, columns.begin);
+      scratch_.v.add_up({.c = scratch_.o.from(rows.begin, 0),
+                         .weights = scratch_.s.from(0, columns.begin),
+                         .rows = columns,
+                         .count = rows.size(),
+                         .queries = Product::Queries::kAlongRows,
+                         .sight = &sight,
+                         .lookahead = wishes.lookahead()});
     });
   }
 
@@ -293,21 +294,6 @@ class Task {
                          softmax_from(rows.begin));
     shrink_outputs(rows);
     if (problem_.has_dropout()) kernels_.drop(pairs);
-  }
-
-  void add_values(const Window& window, Span rows, Span columns, bool finite,
-                  Lookahead* lookahead) const {
-    const Sight sight = window.sight(rows.begin, columns.begin);
-    kernels_.multiply({.c = scratch_.o.from(rows.begin, 0),
-                       .a = scratch_.s.from(0, columns.begin),
-                       .b = scratch_.v.from(columns.begin, 0),
-                       .rows = rows.size(),
-                       .columns = round_up(problem_.v_dim, kernels_.lanes),
-                       .depth = columns.size(),
-                       .accumulate = true,
-                       .only = finite ? nullptr : &sight,
-                       .queries = Product::Queries::kAlongRows,
-                       .lookahead = lookahead});
   }
 
   void shrink_outputs(Span rows) const {
@@ -401,7 +387,7 @@ class Task {
 
 int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling) {
   Arena arena;
-  const Scratch measured(problem, kernels, tiling, arena);
+  const Scratch measured(problem, kernels_for(problem, kernels, problem.queries), tiling, arena);
   return arena.bytes();
 }
 

@@ -156,6 +156,26 @@ struct RowPlace {
   float slope;
 };
 
+// Paired factors are padded with zeros to whole runs of this many terms, which is AMX's step.
+constexpr int32_t kPairedRun = 32;
+
+// Products in bf16. Each word of a factor holds two neighbouring terms. The processor takes
+// subnormal factors and sums for zeros.
+struct PairKernels {
+  // `from` starts at the first of the terms, and `to` at the run that holds it. The first may work
+  // in place.
+  void (*pair_columns)(Matrix from, int32_t rows, Span terms, Matrix to);
+  void (*pair_weights)(Matrix from, Span terms, int32_t columns, Matrix to);
+  // Irregular elements (infinite, NaN or subnormal) become zeros. Returns whether there were none.
+  bool (*pair_values)(Matrix from, Span terms, int32_t columns, bool transpose, Matrix to);
+
+  // The depth counts words. It neither transposes a nor leaves out terms.
+  void (*multiply)(const Product& product);
+  // Adds to c the terms that pair_values() left out of a if that is transposed, and otherwise of b.
+  // The factors are fp32.
+  void (*add_irregular)(const Product& product);
+};
+
 struct Kernels {
   const char* name;
   int32_t lanes;
@@ -197,7 +217,20 @@ struct Kernels {
   // it is null, `derivative`. Both are 0 where hidden.
   void (*differentiate_pairs)(const Pairs& pairs, const RowTerms* terms, Matrix dp, float scale,
                               Matrix derivative);
+
+  // If the set has products in bf16: those, and the same table without them.
+  const PairKernels* pairs = nullptr;
+  const Kernels* unpaired = nullptr;
 };
+
+FULMEN_INLINE constexpr Kernels with_pairs(const Kernels& unpaired, const char* name,
+                                           const PairKernels& pairs) {
+  Kernels kernels = unpaired;
+  kernels.name = name;
+  kernels.pairs = &pairs;
+  kernels.unpaired = &unpaired;
+  return kernels;
+}
 
 // How many of the `remaining` vectors the next panel takes. A panel of one vector keeps too few
 // sums in flight to fill the multipliers, so the last two panels share what would leave one.

@@ -72,43 +72,40 @@ float sum_of(const float* terms, Span columns) {
   return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
 }
 
-// Adds one split of what belongs to a tile of the result to `sums`.
+// The positions along an axis, of the `count` that exist, that belong to a tile.
+Span sources(const Shape& shape, const Place& place, ResultAxis axis, int32_t count) {
+  return is_summed(shape, axis) ? Span{0, count} : intersect(place.spans[axis], {0, count});
+}
+
+// Adds to `sums` what one sequence gives to one split of a tile of the result.
 class Task {
  public:
-  Task(const Extras& extras, const Shape& shape, const RowTerms* terms, const Scratch& scratch,
-       const Place& place, Matrix sums)
+  Task(const Extras& extras, const Shape& shape, const RowTerms* terms, Arena arena,
+       const Place& place, Matrix sums, const Segment& segment)
       : extras_(extras),
         problem_(extras.problem),
-        kernels_(extras.kernels),
+        kernels_(extras.kernels_for(segment)),
+        segment_(segment),
         shape_(shape),
         terms_(terms),
-        scratch_(scratch),
+        scratch_(problem_, kernels_, arena),
         place_(place),
         sums_(sums),
         inputs_(extras.problem, extras.arguments) {}
 
-  void run(int32_t split) const {
-    const Span sequences = sources(kSequences, problem_.sequences);
-    const Span heads = sources(kHeads, problem_.heads);
-    int64_t turn = 0;
-    for (int32_t sequence = sequences.begin; sequence < sequences.end; ++sequence) {
-      const Segment segment = segment_of(problem_, extras_.arguments, sequence);
-      const Span queries = sources(kQueries, segment.band.queries);
-      for (int32_t head = heads.begin; head < heads.end; ++head) {
-        for (int32_t first = queries.begin; first < queries.end; first += kRows) {
-          if (turn++ % shape_.splits != split) continue;
-          visit({segment, {head, head + 1}, intersect({first, first + kRows}, queries)});
-        }
+  // The splits take turns, which `turn` counts.
+  void run(int32_t split, int64_t& turn) const {
+    const Span heads = sources(shape_, place_, kHeads, problem_.heads);
+    const Span queries = sources(shape_, place_, kQueries, segment_.band.queries);
+    for (int32_t head = heads.begin; head < heads.end; ++head) {
+      for (int32_t first = queries.begin; first < queries.end; first += kRows) {
+        if (turn++ % shape_.splits != split) continue;
+        visit({segment_, {head, head + 1}, intersect({first, first + kRows}, queries)});
       }
     }
   }
 
  private:
-  // The positions along an axis, of the `count` that exist, that belong to the tile.
-  Span sources(ResultAxis axis, int32_t count) const {
-    return is_summed(shape_, axis) ? Span{0, count} : intersect(place_.spans[axis], {0, count});
-  }
-
   void visit(const Patch& patch) const {
     QueryTile queries(problem_, extras_.arguments, patch.segment, patch.heads.begin, patch.queries);
     std::array<RowTerms, kRows> terms;
@@ -117,11 +114,13 @@ class Task {
       terms[row] = first[int64_t{row} * problem_.group()];
       if (terms[row].factor == 0) queries.set_keys(row, {});
     }
-    const Span mine = sources(kKeys, patch.segment.band.keys);
+    const Span mine = sources(shape_, place_, kKeys, patch.segment.band.keys);
     Span left = extras_.map.trim(patch, intersect(mine, queries.keys_of_any({0, queries.count()})));
     if (left.empty()) return;
-    RowList(inputs_.q, queries, true).load(kernels_, scratch_.q);
-    if (problem_.is_backward()) RowList(inputs_.dout, queries, true).load(kernels_, scratch_.dout);
+    RowList(inputs_.q, queries, true).load_for_dots(kernels_, scratch_.q);
+    if (problem_.is_backward()) {
+      RowList(inputs_.dout, queries, true).load_for_dots(kernels_, scratch_.dout);
+    }
 
     Window window(extras_, queries);
     while (!left.empty()) {
@@ -201,9 +200,10 @@ class Task {
   const Extras& extras_;
   const Problem& problem_;
   const Kernels& kernels_;
+  const Segment& segment_;
   const Shape& shape_;
   const RowTerms* terms_;
-  const Scratch& scratch_;
+  Scratch scratch_;
   const Place& place_;
   Matrix sums_;
   Inputs inputs_;
@@ -290,10 +290,15 @@ void ScoreSums::run(const Extras& extras, const RowTerms* terms, void* result) c
   for_each_task(crew_, arguments, shape_.tiles * splits, [&](int32_t worker, int64_t task) {
     Arena arena(workspace_at<float>(arguments, scratch_ + worker * scratch_bytes_));
     const Matrix sums = splits > 1 ? partial(task) : sums_in(arena, shape_);
-    const Scratch scratch(extras.problem, extras.kernels, arena);
     const Place place(shape_, task / splits);
     std::fill_n(sums.data, shape_.rows * sums.pitch, 0.0F);
-    Task(extras, shape_, terms, scratch, place, sums).run(static_cast<int32_t>(task % splits));
+    const Span sequences = sources(shape_, place, kSequences, extras.problem.sequences);
+    int64_t turn = 0;
+    for (int32_t sequence = sequences.begin; sequence < sequences.end; ++sequence) {
+      const Segment segment = segment_of(extras.problem, arguments, sequence);
+      Task(extras, shape_, terms, arena, place, sums, segment)
+          .run(static_cast<int32_t>(task % splits), turn);
+    }
     if (splits == 1) write_tile(extras.kernels, shape_, place, sums, result);
   });
   if (splits == 1) return;

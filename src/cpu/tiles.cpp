@@ -28,6 +28,27 @@ Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
       v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}, k.cache},
       dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {}
 
+Matrix prepare_dots(const Kernels& kernels, Matrix rows, int32_t count, int32_t dim, Matrix spare) {
+  if (kernels.pairs == nullptr) return rows;
+  kernels.pairs->pair_columns(rows, count, {0, dim}, spare);
+  return spare;
+}
+
+void find_dots(const Kernels& kernels, Product product, int32_t run) {
+  const Product whole = product;
+  if (kernels.pairs != nullptr) {
+    product.depth = ceil_div(whole.depth, 2);
+    return kernels.pairs->multiply(product);
+  }
+  for (int32_t first = 0; first < whole.depth; first += run) {
+    product.a = whole.a.from(0, first);
+    product.b = whole.b.from(first, 0);
+    product.depth = std::min(run, whole.depth - first);
+    product.accumulate = first > 0;
+    kernels.multiply(product);
+  }
+}
+
 RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
     : tensor_(tensor), count_(keys.size()) {
   const Segment& segment = tile.segment;
@@ -180,9 +201,10 @@ void Panels::clear(int32_t rows) const {
 }
 
 void Panels::load(const RowList& rows, Span panel, Matrix staging) const {
-  rows.load(kernels_, staging, panel);
-  cpu::clear(staging, {rows.count() - panel.begin, panel.size()}, dim_);
-  kernels_.transpose(staging, panel.size(), dim_, (*this)[panel]);
+  const int32_t words = dot_words(kernels_, dim_);
+  rows.load_for_dots(kernels_, staging, panel);
+  cpu::clear(staging, {rows.count() - panel.begin, panel.size()}, words);
+  kernels_.transpose(staging, panel.size(), words, (*this)[panel]);
 }
 
 void Panels::unpack(Span panel, Matrix to) const {

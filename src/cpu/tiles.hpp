@@ -74,6 +74,30 @@ inline int32_t qk_columns(const Problem& problem) {
   return problem.qk_dim + (problem.has_tails() ? kLineFloats : 0);
 }
 
+// Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
+inline int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
+
+// The kernels for a sequence of this many queries. Whether it multiplies in bf16 depends on nothing
+// else, so every pass gives a score the same bits. Paired kernels need the most scratch.
+inline const Kernels& kernels_for(const Problem& problem, const Kernels& set, int64_t queries) {
+  const bool pays =
+      problem.kv_dtype == FULMEN_BFLOAT16 && queries * problem.group() > few_rows(set);
+  return set.pairs == nullptr || pays ? set : *set.unpaired;
+}
+
+// Rows that are to be multiplied with others by find_dots() take this many words, in whole vectors.
+inline int32_t dot_words(const Kernels& kernels, int32_t dim) {
+  return round_up(kernels.pairs != nullptr ? ceil_div(dim, 2) : dim, kernels.lanes);
+}
+
+// Gives fp32 rows that form, and returns where they are: in `spare`, which may be `rows`, or still
+// in `rows`.
+Matrix prepare_dots(const Kernels& kernels, Matrix rows, int32_t count, int32_t dim, Matrix spare);
+
+// A product of such rows, b's transposed. Its depth is their dim, and fp32 sums go in runs of
+// `run`.
+void find_dots(const Kernels& kernels, Product product, int32_t run = kMaxHeadDim);
+
 class QueryTile;
 
 // Where some rows of a tensor start.
@@ -102,6 +126,11 @@ class RowList {
     if (tensor_.tail.dim > 0 && !load_tail(kernels, to, rows)) finite = false;
     if (tensor_.rotation.is_on()) rotate(kernels, to, rows);
     return finite;
+  }
+  void load_for_dots(const Kernels& kernels, Matrix to, Span rows = kAll) const {
+    load(kernels, to, rows);
+    prepare_dots(kernels, to, lesser(rows.end, count_) - rows.begin,
+                 tensor_.front.dim + tensor_.tail.dim, to);
   }
   void store(const Kernels& kernels, Matrix from, Span rows = kAll,
              const float* divisors = nullptr) const {
@@ -251,7 +280,7 @@ class Panels {
   }
 
   void clear(int32_t rows) const;
-  // `staging` holds one panel's rows on their way.
+  // For find_dots(). `staging` holds one panel's rows on their way.
   void load(const RowList& rows, Span panel, Matrix staging) const;
   void unpack(Span panel, Matrix to) const;
 

@@ -217,24 +217,23 @@ void Window::score(Matrix s, Span rows, Span columns, Matrix derivative) const {
 
 void KeyColumns::load(const RowList& rows, Span columns, Matrix staging) const {
   const int32_t count = round_up(columns.size(), kernels_.lanes);
-  const int32_t dim = round_up(dim_, kernels_.lanes);
-  rows.load(kernels_, staging);
+  const int32_t dim = dot_words(kernels_, dim_);
+  rows.load_for_dots(kernels_, staging);
   clear(staging, {columns.size(), count}, dim);
   kernels_.transpose(staging, count, dim, matrix_.from(0, columns.begin));
 }
 
 void KeyColumns::multiply(Matrix c, Matrix a, int32_t rows, Span columns, int32_t run,
                           Lookahead* lookahead) const {
-  for (int32_t first = 0; first < dim_; first += run) {
-    kernels_.multiply({.c = c.from(0, columns.begin),
-                       .a = a.from(0, first),
-                       .b = matrix_.from(first, columns.begin),
-                       .rows = rows,
-                       .columns = columns.size(),
-                       .depth = std::min(run, dim_ - first),
-                       .accumulate = first > 0,
-                       .lookahead = lookahead});
-  }
+  find_dots(kernels_,
+            {.c = c.from(0, columns.begin),
+             .a = a,
+             .b = matrix_.from(0, columns.begin),
+             .rows = rows,
+             .columns = columns.size(),
+             .depth = dim_,
+             .lookahead = lookahead},
+            run);
 }
 
 }  // namespace fulmen::cpu

@@ -24,6 +24,10 @@ struct Extras {
   Dropout dropout = problem.dropout_of(arguments);
   Booleans mask{problem.mask, arguments.mask};
   Booleans dropout_mask{problem.dropout_mask, arguments.dropout_mask};
+
+  const Kernels& kernels_for(const Segment& segment) const {
+    return cpu::kernels_for(problem, kernels, segment.band.queries);
+  }
 };
 
 // The pairs of a tile of rows with up to kWindow keys. Its columns count from its first key, and
@@ -93,7 +97,7 @@ class KeyColumns {
 
   // `rows` holds `columns`, which start at a whole vector. They pass through `staging`.
   void load(const RowList& rows, Span columns, Matrix staging) const;
-  // c = a times the columns, which are whole vectors, summed in runs of `run` terms.
+  // c = a times the columns, which are whole vectors, as in find_dots().
   void multiply(Matrix c, Matrix a, int32_t rows, Span columns, int32_t run,
                 Lookahead* lookahead = nullptr) const;
 

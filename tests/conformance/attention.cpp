@@ -1,5 +1,8 @@
 #include "conformance/attention.hpp"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
@@ -31,6 +34,12 @@ std::vector<std::string> instruction_sets() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2");
   if (__builtin_cpu_supports("avx512vl")) sets.emplace_back("avx512");
+  if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512bf16");
+  // Linux's list of the processor's states has AMX's tiles.
+  if (uint64_t states = 0;
+      syscall(SYS_arch_prctl, 0x1021, &states) == 0 && (states >> 18 & 1) != 0) {
+    sets.emplace_back("amx");
+  }
 #elif defined(__aarch64__)
   sets.emplace_back("neon");
 #endif

@@ -17,7 +17,7 @@ namespace fulmen::conformance {
 namespace {
 
 constexpr const char* kUsage = R"(usage: conformance [NAME=VALUE...]
-  backend=cpu       cpu for every instruction set, or plain, avx2, avx512 or neon;
+  backend=cpu       cpu for every instruction set, or one that FULMEN_CPU_ISA takes;
                     gpu for every family that the device runs, or hopper, portable or decode;
                     mixed, which gpu includes, leaves batches of prefill and decoding to the library
   device=0          the CUDA device

@@ -18,7 +18,11 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#ifdef FULMEN_CPU_AVX512BF16
+#define FULMEN_ISA avx512bf16
+#else
 #define FULMEN_ISA avx512
+#endif
 #elif defined(FULMEN_CPU_AVX2)
 #include <immintrin.h>
 #define FULMEN_ISA avx2

@@ -45,8 +45,16 @@ FULMEN_INLINE void look_ahead(Lookahead* lookahead, int64_t bytes) {
   lookahead->next = row;
 }
 
+// How a product takes a word of a, and multiplies it with a vector of b.
+struct FloatTerms {
+  static FULMEN_INLINE Floats spread(const float* a) { return splat(*a); }
+  static FULMEN_INLINE Floats add(Floats a, Floats b, Floats sum) {
+    return multiply_add(a, b, sum);
+  }
+};
+
 // The kRows x kVectors block of c that starts at (row, column), summed in registers.
-template <bool kTransposeA, int kRows, int kVectors>
+template <class Kind, bool kTransposeA, int kRows, int kVectors>
 FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t column) {
   const int64_t a_row = kTransposeA ? 1 : product.a.pitch;
   const int64_t a_step = kTransposeA ? product.a.pitch : 1;
@@ -67,10 +75,10 @@ FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t c
     for (int64_t j = 0; j < kVectors; ++j) panel_row[j] = read(b + j * kLanes);
     FULMEN_UNROLLED
     for (int i = 0; i < kRows; ++i) {
-      const Floats factor = splat(a[i * a_row]);
+      const Floats factor = Kind::spread(a + i * a_row);
       FULMEN_UNROLLED
       for (int64_t j = 0; j < kVectors; ++j)
-        sums[i][j] = multiply_add(factor, panel_row[j], sums[i][j]);
+        sums[i][j] = Kind::add(factor, panel_row[j], sums[i][j]);
     }
     a += a_step;
     b += b_step;
@@ -83,29 +91,39 @@ FULMEN_INLINE void multiply_block(const Product& product, int32_t row, int32_t c
 constexpr int block_rows(int vectors) { return lesser(kBlockRows * kPanelVectors / vectors, 8); }
 
 // One panel of c from `row` down. The panel of b stays in the first-level cache while a streams by.
-template <bool kTransposeA, int kVectors, int kRows = block_rows(kVectors)>
+template <class Kind, bool kTransposeA, int kVectors, int kRows = block_rows(kVectors)>
 __attribute__((noinline)) void multiply_panel(const Product& product, int32_t row, int32_t column) {
   // A cache line for every 128 multiply-adds is enough for a tile of 128 rows on the widest
   // vectors.
   const int64_t bytes_ahead = int64_t{product.depth} * kRows * kVectors * kLineBytes / 128;
   for (; row + kRows <= product.rows; row += kRows) {
     look_ahead(product.lookahead, bytes_ahead);
-    multiply_block<kTransposeA, kRows, kVectors>(product, row, column);
+    multiply_block<Kind, kTransposeA, kRows, kVectors>(product, row, column);
   }
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (row < product.rows) multiply_panel<kTransposeA, kVectors, kFewer>(product, row, column);
+    if (row < product.rows)
+      multiply_panel<Kind, kTransposeA, kVectors, kFewer>(product, row, column);
   }
 }
 
-template <int kVectors = kPanelVectors>
+template <class Kind, bool kTransposeA, int kVectors = kPanelVectors>
 FULMEN_INLINE void multiply_panel_of(int32_t vectors, const Product& product, int32_t column) {
   if (vectors < kVectors) {
-    if constexpr (kVectors > 1) multiply_panel_of<kVectors - 1>(vectors, product, column);
-  } else if (product.transpose_a) {
-    multiply_panel<true, kVectors>(product, 0, column);
+    if constexpr (kVectors > 1) {
+      multiply_panel_of<Kind, kTransposeA, kVectors - 1>(vectors, product, column);
+    }
   } else {
-    multiply_panel<false, kVectors>(product, 0, column);
+    multiply_panel<Kind, kTransposeA, kVectors>(product, 0, column);
+  }
+}
+
+template <class Kind, bool kTransposeA>
+void multiply_panels(const Product& product) {
+  for (int32_t column = 0; column < product.columns;) {
+    const int32_t vectors = next_panel((product.columns - column) / kLanes, kPanelVectors);
+    multiply_panel_of<Kind, kTransposeA>(vectors, product, column);
+    column += vectors * kLanes;
   }
 }
 
@@ -148,12 +166,10 @@ inline void multiply_visible(const Product& product) {
 inline void multiply(const Product& product) {
   if (product.only != nullptr) {
     multiply_visible(product);
-    return;
-  }
-  for (int32_t column = 0; column < product.columns;) {
-    const int32_t vectors = next_panel((product.columns - column) / kLanes, kPanelVectors);
-    multiply_panel_of(vectors, product, column);
-    column += vectors * kLanes;
+  } else if (product.transpose_a) {
+    multiply_panels<FloatTerms, true>(product);
+  } else {
+    multiply_panels<FloatTerms, false>(product);
   }
 }
 
