@@ -90,6 +90,7 @@ void prepare_rows(const Job& job, int64_t number, Arena arena) {
     return;
   }
 
+  const Multiplier multiplier(kernels);
   const RowList out(job.out, queries, true);
   const RowList dout(job.inputs.dout, queries, true);
   for (int32_t first = 0; first < queries.count(); first += kernels.lanes) {

@@ -41,7 +41,7 @@ struct Job {
 
 struct Scratch {
   Scratch(const Problem& problem, const Kernels& kernels, Tiling tiling, Arena& arena)
-      : panel(kernels.panel_vectors * kernels.lanes),
+      : panel(widest_panel(kernels)),
         k_panels(kernels, arena, tiling.keys, problem.qk_dim),
         v_panels(kernels, arena, tiling.keys, problem.v_dim),
         dk_panels(kernels, arena, tiling.keys, problem.qk_dim),
@@ -52,10 +52,7 @@ struct Scratch {
           panel),
         dout(kernels, arena, Summands::Side::kLeft, tiling.rows, problem.v_dim, problem.v_dim,
              panel),
-        paired_q(arena.matrix(kernels.pairs != nullptr ? tiling.rows : 0,
-                              dot_words(kernels, problem.qk_dim))),
-        paired_dout(arena.matrix(kernels.pairs != nullptr ? tiling.rows : 0,
-                                 dot_words(kernels, problem.v_dim))),
+        dp(arena.matrix(kernels.pairs != nullptr ? tiling.rows : 0, kPairedRun)),
         ds(arena.matrix(tiling.rows, tiling.keys)),
         staging(arena.matrix(panel, std::max(qk_columns(problem), problem.v_dim))),
         p(arena.matrix(tiling.rows, needs_windows(problem) ? tiling.keys : panel)),
@@ -70,8 +67,7 @@ struct Scratch {
   Summands k;
   Summands q;  // Once the tile's dk is done, its values are the tile's dq.
   Summands dout;
-  Matrix paired_q;
-  Matrix paired_dout;
+  Matrix dp;  // Of one panel, with paired kernels. Otherwise it lies in ds.
   Matrix ds;
   Matrix staging;
   Matrix p;

@@ -19,6 +19,7 @@ class Task {
         scratch_(job.problem, kernels_, job.tiling, arena) {}
 
   void run() {
+    const Multiplier multiplier(kernels_);
     scratch_.dk_panels.clear(block_.count);
     scratch_.dv_panels.clear(block_.count);
     // Last rows first: under a band, those are the ones that earlier blocks leave soonest or never
@@ -87,10 +88,6 @@ class Task {
     }
     scratch_.q.load(RowList(job_.inputs.q, queries, true));
     scratch_.dout.load(RowList(job_.inputs.dout, queries, true));
-    q_ =
-        prepare_dots(kernels_, scratch_.q.values(), tile.count, problem_.qk_dim, scratch_.paired_q);
-    dout_ = prepare_dots(kernels_, scratch_.dout.values(), tile.count, problem_.v_dim,
-                         scratch_.paired_dout);
 
     wishes_.clear();
     if (next != kNone) {
@@ -103,7 +100,7 @@ class Task {
     if (needs_windows(problem_)) {
       visit_window(queries, terms, sums);
     } else {
-      visit_panels(queries, terms, intersect(ledger.keys, keys_), sums);
+      visit_panels(queries, terms, from_run(kernels_, intersect(ledger.keys, keys_)), sums);
     }
 
     // The first block to take a turn reads no sums, and the last writes dq in their place.
@@ -124,17 +121,23 @@ class Task {
     const Span every_row{0, queries.count()};
     Panels::for_each(kernels_, block_.count, [&](Span panel) {
       if (intersect(keys_of(panel), keys).empty()) return;
-      const Span rows = queries.rows_of_any(keys_of(panel));
-      clear(scratch_.ds.from(0, panel.begin), {0, rows.begin}, panel.size());
-      clear(scratch_.ds.from(0, panel.begin), {rows.end, every_row.end}, panel.size());
+      const Span rows = from_run(kernels_, queries.rows_of_any(keys_of(panel)));
+      const Matrix ds = ds_from(panel.begin);
+      clear(ds, {0, rows.begin}, dot_words(kernels_, panel.size()));
+      clear(ds, {rows.end, every_row.end}, dot_words(kernels_, panel.size()));
       if (rows.empty()) return;
       const Matrix p{scratch_.p.data, panel.size()};
+      const Matrix dp = is_paired_ ? Matrix{scratch_.dp.data, panel.size()} : ds.from(rows.begin, 0);
       const Sight sight =
           queries.sight(rows.begin, keys_of(panel).begin, queries.keys_of_all(rows));
-      find_scores(p, rows, panel);
-      kernels_.differentiate({p, rows.size(), panel.size(), problem_.scale, sight},
-                             terms + rows.begin, scratch_.ds.from(rows.begin, panel.begin));
-      gather(p, rows, panel, sight.clear.covers(keys_of(panel)) ? nullptr : &sight);
+      const Scores scores{p, rows.size(), panel.size(), problem_.scale, sight, wishes_.lookahead()};
+      find_scores(p, dp, rows, panel);
+      if (is_paired_) {
+        kernels_.pairs->differentiate(scores, terms + rows.begin, dp, ds.from(rows.begin, 0));
+      } else {
+        kernels_.differentiate(scores, terms + rows.begin, dp);
+      }
+      gather(p, dp, rows, panel, sight.clear.covers(keys_of(panel)) ? nullptr : &sight);
     });
     const Sight sight = queries.sight(0, keys.begin, queries.keys_of_all(every_row));
     find_dq(every_row, {keys.begin - keys_.begin, keys.end - keys_.begin}, sums,
@@ -145,18 +148,19 @@ class Task {
   void visit_window(const QueryTile& queries, const RowTerms* terms, const RowList& sums) {
     Window window(job_.extras, queries);
     const Span seen = window.open(keys_);
-    const Span all_rows = window.rows_of(seen);
+    const Span all_rows = from_run(kernels_, window.rows_of(seen));
     window.draw();
     const auto for_each_panel = [&](const auto& use) {
       Panels::for_each(kernels_, block_.count, [&](Span panel) {
-        const Span rows = window.rows_of(panel);
-        if (!rows.empty()) use(scratch_.p.from(rows.begin, panel.begin), rows, panel);
+        const Span rows = from_run(kernels_, window.rows_of(panel));
+        if (rows.empty()) return;
+        use(scratch_.p.from(rows.begin, panel.begin), ds_from(panel.begin).from(rows.begin, 0), rows, panel);
       });
     };
 
     Span columns{};
-    for_each_panel([&](Matrix p, Span rows, Span panel) {
-      find_scores(p, rows, panel);
+    for_each_panel([&](Matrix p, Matrix dp, Span rows, Span panel) {
+      find_scores(p, dp, rows, panel);
       columns = join(columns, panel);
     });
     for (int32_t first = all_rows.begin; first < all_rows.end; first += Window::kStrip) {
@@ -167,9 +171,9 @@ class Task {
                                    scratch_.ds.from(first, 0), problem_.scale,
                                    scratch_.cap_derivative);
     }
-    for_each_panel([&](Matrix p, Span rows, Span panel) {
+    for_each_panel([&](Matrix p, Matrix ds, Span rows, Span panel) {
       const Sight sight = window.sight(rows.begin, panel.begin);
-      gather(p, rows, panel, &sight);
+      gather(p, ds, rows, panel, &sight);
     });
 
     if (!all_rows.empty()) {
@@ -180,8 +184,8 @@ class Task {
     clear(dq_, {all_rows.end, queries.count()}, problem_.qk_dim);
   }
 
-  // Keys lie along the lanes: s = q k^T, and in scratch_.ds, dp = dout v^T.
-  void find_scores(Matrix s, Span rows, Span panel) {
+  // Keys lie along the lanes: s = q k^T, and dp = dout v^T.
+  void find_scores(Matrix s, Matrix dp, Span rows, Span panel) {
     const auto dots = [&](Matrix c, Matrix a, const Panels& b, int32_t dim, int32_t run) {
       find_dots(kernels_,
                 {.c = c,
@@ -193,12 +197,12 @@ class Task {
                  .lookahead = wishes_.lookahead()},
                 run);
     };
-    dots(s, q_, scratch_.k_panels, problem_.qk_dim, problem_.qk_dim);
-    dots(scratch_.ds.from(rows.begin, panel.begin), dout_, scratch_.v_panels, problem_.v_dim, kRun);
+    dots(s, scratch_.q.values(), scratch_.k_panels, problem_.qk_dim, problem_.qk_dim);
+    dots(dp, scratch_.dout.values(), scratch_.v_panels, problem_.v_dim, kRun);
   }
 
   // dv^T += dout^T p and dk^T += q^T ds. Here and below, `sight` may be null if nothing is hidden.
-  void gather(Matrix p, Span rows, Span panel, const Sight* sight) {
+  void gather(Matrix p, Matrix ds, Span rows, Span panel, const Sight* sight) {
     const auto add = [&](const Panels& c, const Summands& summands, Matrix weights) {
       summands.add_up({.c = c[panel],
                        .weights = weights,
@@ -206,10 +210,11 @@ class Task {
                        .count = panel.size(),
                        .queries = Product::Queries::kAlongDepth,
                        .sight = sight,
-                       .lookahead = wishes_.lookahead()});
+                       .lookahead = wishes_.lookahead(),
+                       .is_paired = is_paired_});
     };
     add(scratch_.dv_panels, scratch_.dout, p);
-    add(scratch_.dk_panels, scratch_.q, scratch_.ds.from(rows.begin, panel.begin));
+    add(scratch_.dk_panels, scratch_.q, ds);
   }
 
   // dq = ds k, in place of q.
@@ -217,13 +222,14 @@ class Task {
     // Not sooner, because the block before this one may have been writing them.
     wishes_.add(sums);
     scratch_.k.add_up({.c = dq_.from(rows.begin, 0),
-                       .weights = scratch_.ds.from(rows.begin, columns.begin),
+                       .weights = ds_from(columns.begin).from(rows.begin, 0),
                        .rows = columns,
                        .count = rows.size(),
                        .queries = Product::Queries::kAlongRows,
                        .sight = sight,
                        .lookahead = wishes_.lookahead(),
-                       .accumulate = false});
+                       .is_paired = is_paired_,
+ .accumulate = false});
   }
 
   void store(const Panels& gradient, const Tensor& tensor) const {
@@ -234,6 +240,8 @@ class Task {
     });
   }
 
+  Matrix ds_from(int32_t key) const { return scratch_.ds.from(0, is_paired_ ? key / 2 : key); }
+
   Span keys_of(Span panel) const { return {keys_.begin + panel.begin, keys_.begin + panel.end}; }
 
   const Job& job_;
@@ -243,8 +251,8 @@ class Task {
   Span keys_;
   Scratch scratch_;
   Wishes wishes_;
-  Matrix q_{};  // The current tile's, for find_dots().
-  Matrix dout_{};
+  // Whether p and ds are rounded to bf16 pairs as they are found.
+  bool is_paired_ = kernels_.pairs != nullptr && !needs_windows(problem_);
   Matrix dq_ = scratch_.q.values();
 };
 

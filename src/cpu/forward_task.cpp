@@ -13,7 +13,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct Scratch {
   Scratch(const Problem& problem, const Kernels& kernels, Tiling tiling, Arena& arena)
-      : panel(kernels.panel_vectors * kernels.lanes),
+      : panel(widest_panel(kernels)),
         few(std::min(few_rows(kernels), tiling.rows) * tiling.gang),
         rows(std::max(few, tiling.rows)),
         windows(needs_windows(problem)),
@@ -65,6 +65,7 @@ class Task {
   }
 
   void attend(int32_t split) {
+    const Multiplier multiplier(kernels_);
     const int32_t lanes = round_up(queries_.count(), kernels_.lanes);
     std::fill_n(scratch_.softmax.max, lanes, -kInfinity);
     std::fill_n(scratch_.softmax.sum, lanes, 0.0F);
@@ -143,7 +144,7 @@ class Task {
       if (tile.end == mine.end) wishes.add(out);
       for (int32_t i = 0; i < count; ++i) {
         const auto [rows, any, all] = panels[i];
-        const Span keys = intersect(tile, any);
+        const Span keys = from_run(kernels_, intersect(tile, any), first);
         if (keys.empty()) continue;
         const Matrix s{scratch_.s.data, rows.size()};
         const Sight sight = queries_.sight(rows.begin, keys.begin, all);
@@ -155,7 +156,7 @@ class Task {
                              .columns = rows.size(),
                              .depth = problem_.qk_dim,
                              .lookahead = wishes.lookahead()});
-        kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight}, softmax);
+        kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight, wishes.lookahead()}, softmax);
         scratch_.v.add_up({.c = scratch_.o_panels[rows],
                            .weights = s,
                            .rows = {keys.begin - first, keys.end - first},
@@ -163,6 +164,7 @@ class Task {
                            .queries = Product::Queries::kAlongColumns,
                            .sight = all.covers(keys) ? nullptr : &sight,
                            .lookahead = wishes.lookahead(),
+                           .is_paired = true,
                            .shrink = softmax.shrink});
       }
     }

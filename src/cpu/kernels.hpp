@@ -115,6 +115,7 @@ struct Scores {
   int32_t keys;
   float scale;
   Sight sight;
+  Lookahead* lookahead = nullptr;
 };
 
 // The running softmax of each query.
@@ -159,21 +160,32 @@ struct RowPlace {
 // Paired factors are padded with zeros to whole runs of this many terms, which is AMX's step.
 constexpr int32_t kPairedRun = 32;
 
-// Products in bf16. Each word of a factor holds two neighbouring terms. The processor takes
-// subnormal factors and sums for zeros.
+// Products in bf16. Each word of a factor holds two neighbouring terms: of a row in a, and of a
+// column in b. The processor takes subnormal factors and sums for zeros.
 struct PairKernels {
-  // `from` starts at the first of the terms, and `to` at the run that holds it. The first may work
-  // in place.
+  // Copies bf16 rows whose stride is 1, which gives them a's form.
+  void (*load)(const Rows& from, Matrix to);
+  // Round fp32 to a's form, in place or not, and to b's. Where there is a span of terms, `from`
+  // starts at its first, and `to` at the run that holds that.
   void (*pair_columns)(Matrix from, int32_t rows, Span terms, Matrix to);
-  void (*pair_weights)(Matrix from, Span terms, int32_t columns, Matrix to);
-  // Irregular elements (infinite, NaN or subnormal) become zeros. Returns whether there were none.
+  void (*pair_rows)(Matrix from, int32_t terms, int32_t columns, Matrix to);
+  // From rows in a's form to b's, or to a's with `transpose`. Infinities and NaNs become zeros.
+  // Returns whether there were none.
   bool (*pair_values)(Matrix from, Span terms, int32_t columns, bool transpose, Matrix to);
 
-  // The depth counts words. It neither transposes a nor leaves out terms.
+  // The depth counts words. It neither transposes a nor leaves out terms, and may round the rows of
+  // a and c up to a multiple of 16.
   void (*multiply)(const Product& product);
-  // Adds to c the terms that pair_values() left out of a if that is transposed, and otherwise of b.
-  // The factors are fp32.
-  void (*add_irregular)(const Product& product);
+  // Adds the terms that pair_values() left out. The values are its input, and a if that is
+  // transposed and otherwise b. The weights are paired, and start `first` terms before them.
+  void (*add_non_finite)(const Product& product, int32_t first);
+  // Unless it is null, a thread may multiply only between hold(true) and hold(false).
+  void (*hold)(bool is_held);
+
+  // As in Kernels, for a panel of at most one run, but the results take b's form. `ds` gets the
+  // gradient in a's form too.
+  void (*absorb_columns)(const Scores& scores, const Softmax& softmax);
+  void (*differentiate)(const Scores& scores, const RowTerms* terms, Matrix dp, Matrix ds);
 };
 
 struct Kernels {
@@ -227,6 +239,8 @@ FULMEN_INLINE constexpr Kernels with_pairs(const Kernels& unpaired, const char* 
                                            const PairKernels& pairs) {
   Kernels kernels = unpaired;
   kernels.name = name;
+  kernels.panel_vectors = kPairedRun / unpaired.lanes;
+  kernels.absorb_columns = pairs.absorb_columns;
   kernels.pairs = &pairs;
   kernels.unpaired = &unpaired;
   return kernels;

@@ -95,6 +95,7 @@ class Task {
 
   // The splits take turns, which `turn` counts.
   void run(int32_t split, int64_t& turn) const {
+    const Multiplier multiplier(kernels_);
     const Span heads = sources(shape_, place_, kHeads, problem_.heads);
     const Span queries = sources(shape_, place_, kQueries, segment_.band.queries);
     for (int32_t head = heads.begin; head < heads.end; ++head) {

@@ -7,18 +7,20 @@ Summands::Summands(const Kernels& kernels, Arena& arena, Side side, int32_t rows
     : kernels_(kernels), side_(side), dim_(dim), values_(arena.matrix(rows, columns)) {
   if (kernels.pairs == nullptr) return;
   const int32_t words = round_up(rows, kPairedRun) / 2;
-  paired_values_ = side == Side::kLeft ? arena.matrix(dim, words) : arena.matrix(words, dim);
+  const int32_t padded = round_up(dim, kPairedRun);
+  paired_values_ = side == Side::kLeft ? arena.matrix(padded, words) : arena.matrix(words, padded);
   paired_weights_ = side == Side::kLeft ? arena.matrix(words, sums) : arena.matrix(sums, words);
 }
 
 void Summands::load(const RowList& list, int32_t first) {
-  is_regular_ = list.load(kernels_, values_.from(first, 0));
-  if (kernels_.pairs == nullptr) return;
-  const int32_t word = first / kPairedRun * kPairedRun / 2;
-  const bool is_left = side_ == Side::kLeft;
-  is_regular_ = kernels_.pairs->pair_values(
-      values_.from(first, 0), {first, first + list.count()}, dim_, is_left,
-      is_left ? paired_values_.from(0, word) : paired_values_.from(word, 0));
+  const Matrix values = values_.from(first, 0);
+  if (kernels_.pairs == nullptr) {
+    is_finite_ = list.load(kernels_, values);
+    return;
+  }
+  list.load_for_dots(kernels_, values);
+  is_finite_ = kernels_.pairs->pair_values(values, {first, first + list.count()}, dim_,
+                                           side_ == Side::kLeft, paired_from(first));
 }
 
 void Summands::add_up(const Sums& sums) const {
@@ -33,29 +35,32 @@ void Summands::add_up(const Sums& sums) const {
                         .transpose_a = is_left,
                         .accumulate = sums.accumulate,
                         .shrink = sums.shrink,
-                        .only = is_regular_ ? nullptr : sums.sight,
+                        .only = is_finite_ ? nullptr : sums.sight,
                         .queries = sums.queries,
                         .lookahead = sums.lookahead};
-  if (kernels_.pairs == nullptr) return kernels_.multiply(product);
-  multiply_pairs(product, sums.rows);
-  if (!is_regular_) kernels_.pairs->add_irregular(product);
+  kernels_.pairs == nullptr ? kernels_.multiply(product) : multiply_pairs(product, sums);
 }
 
-// The product runs from a whole run of rows, under weights that are zero outside `rows`.
-void Summands::multiply_pairs(Product product, Span rows) const {
+// The product starts at a whole run, under weights that are zero outside the rows.
+void Summands::multiply_pairs(Product product, const Sums& sums) const {
   const PairKernels& pairs = *kernels_.pairs;
-  const int32_t word = rows.begin / kPairedRun * kPairedRun / 2;
-  if (side_ == Side::kLeft) {
-    pairs.pair_weights(product.b, rows, product.columns, paired_weights_);
-    product.a = paired_values_.from(0, word);
-    product.b = paired_weights_;
-  } else {
-    pairs.pair_columns(product.a, product.rows, rows, paired_weights_);
-    product.a = paired_weights_;
-    product.b = paired_values_.from(word, 0);
+  const bool is_left = side_ == Side::kLeft;
+  if (!sums.is_paired && is_left) {
+    pairs.pair_rows(sums.weights, sums.rows.size(), sums.count, product.b = paired_weights_);
+  } else if (!sums.is_paired) {
+    pairs.pair_columns(sums.weights, sums.count, sums.rows, product.a = paired_weights_);
   }
-  product.depth = ceil_div(rows.end, 2) - word;
-  pairs.multiply(product);
+  const int32_t skipped = sums.rows.begin % kPairedRun;
+  Product finite = product;
+  (is_left ? finite.a : finite.b) = paired_from(sums.rows.begin);
+  finite.depth = ceil_div(skipped + sums.rows.size(), 2);
+  pairs.multiply(finite);
+  if (!is_finite_) pairs.add_non_finite(product, skipped);
+}
+
+Matrix Summands::paired_from(int32_t row) const {
+  const int32_t word = row / kPairedRun * kPairedRun / 2;
+  return side_ == Side::kLeft ? paired_values_.from(0, word) : paired_values_.from(word, 0);
 }
 
 }  // namespace fulmen::cpu

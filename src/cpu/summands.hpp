@@ -15,7 +15,7 @@ class Summands {
   Summands(const Kernels& kernels, Arena& arena, Side side, int32_t rows, int32_t dim,
            int32_t columns, int32_t sums);
 
-  // In fp32, padded to whole vectors.
+  // As find_dots() takes them, with room for fp32.
   Matrix values() const { return values_; }
 
   // The list becomes the rows from `first` on.
@@ -24,11 +24,12 @@ class Summands {
   struct Sums {
     Matrix c;
     Matrix weights;  // Starts at the first of `rows`.
-    Span rows;
+    Span rows;  // On the left, or with paired weights, they start as from_run() has it.
     int32_t count;
     Product::Queries queries;
     const Sight* sight;  // Null if no pair is hidden. A hidden one must have weight 0.
     Lookahead* lookahead = nullptr;
+    bool is_paired = false;  // Whether paired kernels get the weights in their form, not in fp32.
     bool accumulate = true;
     const float* shrink = nullptr;
   };
@@ -36,7 +37,9 @@ class Summands {
   void add_up(const Sums& sums) const;
 
  private:
-  void multiply_pairs(Product product, Span rows) const;
+  void multiply_pairs(Product product, const Sums& sums) const;
+  // From the run that holds this row on.
+  Matrix paired_from(int32_t row) const;
 
   const Kernels& kernels_;
   Side side_;
@@ -44,7 +47,7 @@ class Summands {
   Matrix values_;
   Matrix paired_values_{};
   Matrix paired_weights_{};
-  bool is_regular_ = true;  // Whether the fast product is right for every element.
+  bool is_finite_ = true;
 };
 
 }  // namespace fulmen::cpu

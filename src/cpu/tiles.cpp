@@ -28,12 +28,6 @@ Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
       v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}, k.cache},
       dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {}
 
-Matrix prepare_dots(const Kernels& kernels, Matrix rows, int32_t count, int32_t dim, Matrix spare) {
-  if (kernels.pairs == nullptr) return rows;
-  kernels.pairs->pair_columns(rows, count, {0, dim}, spare);
-  return spare;
-}
-
 void find_dots(const Kernels& kernels, Product product, int32_t run) {
   const Product whole = product;
   if (kernels.pairs != nullptr) {
@@ -89,6 +83,17 @@ RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind
     const bool skip = starts_[i] == nullptr;
     scales_[i] = skip ? 1 : tensor.scales.at(segment.sequence, queries.head(i), queries.query(i));
   }
+}
+
+void RowList::load_for_dots(const Kernels& kernels, Matrix to, Span rows) const {
+  const Rows front = part(tensor_.front, starts_, rows);
+  if (kernels.pairs != nullptr && front.dtype == FULMEN_BFLOAT16 && front.stride == 1 &&
+      tensor_.tail.dim == 0 && !tensor_.rotation.is_on()) {
+    return kernels.pairs->load(front, to);
+  }
+  load(kernels, to, rows);
+  if (kernels.pairs == nullptr) return;
+  kernels.pairs->pair_columns(to, front.count, {0, front.dim + tensor_.tail.dim}, to);
 }
 
 bool RowList::load_tail(const Kernels& kernels, Matrix to, Span rows) const {

@@ -85,14 +85,38 @@ inline const Kernels& kernels_for(const Problem& problem, const Kernels& set, in
   return set.pairs == nullptr || pays ? set : *set.unpaired;
 }
 
+// In lanes. A set's unpaired kernels have the wider panels.
+inline int32_t widest_panel(const Kernels& kernels) {
+  return (kernels.pairs != nullptr ? *kernels.unpaired : kernels).panel_vectors * kernels.lanes;
+}
+
+// With paired kernels, moves the start of `terms` back to a whole run after `origin`.
+inline Span from_run(const Kernels& kernels, Span terms, int32_t origin = 0) {
+  if (kernels.pairs != nullptr && !terms.empty()) terms.begin -= (terms.begin - origin) % kPairedRun;
+  return terms;
+}
+
+// Lets a task multiply. Between tasks, its thread may run other users of the same registers.
+class Multiplier {
+ public:
+  explicit Multiplier(const Kernels& kernels)
+      : hold_(kernels.pairs != nullptr ? kernels.pairs->hold : nullptr) {
+    if (hold_ != nullptr) hold_(true);
+  }
+  ~Multiplier() {
+    if (hold_ != nullptr) hold_(false);
+  }
+  Multiplier(const Multiplier&) = delete;
+  Multiplier& operator=(const Multiplier&) = delete;
+
+ private:
+  void (*hold_)(bool);
+};
+
 // Rows that are to be multiplied with others by find_dots() take this many words, in whole vectors.
 inline int32_t dot_words(const Kernels& kernels, int32_t dim) {
   return round_up(kernels.pairs != nullptr ? ceil_div(dim, 2) : dim, kernels.lanes);
 }
-
-// Gives fp32 rows that form, and returns where they are: in `spare`, which may be `rows`, or still
-// in `rows`.
-Matrix prepare_dots(const Kernels& kernels, Matrix rows, int32_t count, int32_t dim, Matrix spare);
 
 // A product of such rows, b's transposed. Its depth is their dim, and fp32 sums go in runs of
 // `run`.
@@ -127,11 +151,8 @@ class RowList {
     if (tensor_.rotation.is_on()) rotate(kernels, to, rows);
     return finite;
   }
-  void load_for_dots(const Kernels& kernels, Matrix to, Span rows = kAll) const {
-    load(kernels, to, rows);
-    prepare_dots(kernels, to, lesser(rows.end, count_) - rows.begin,
-                 tensor_.front.dim + tensor_.tail.dim, to);
-  }
+  // The matrix must have room for them in fp32.
+  void load_for_dots(const Kernels& kernels, Matrix to, Span rows = kAll) const;
   void store(const Kernels& kernels, Matrix from, Span rows = kAll,
              const float* divisors = nullptr) const {
     kernels.store(from, divisors, part(tensor_.front, starts_, rows));

@@ -1,7 +1,7 @@
 // The products of bf16 pairs. All else that these two sets do is AVX-512's.
 #define FULMEN_CPU_AVX512
 #define FULMEN_CPU_AVX512BF16
-#include "cpu/simd/pairs.hpp"
+#include "cpu/simd/pair_softmax.hpp"
 #include "cpu/simd/tile_product.hpp"
 
 namespace fulmen::cpu::avx512bf16 {
@@ -19,6 +19,6 @@ struct PairTerms {
 }  // namespace
 
 extern constexpr PairKernels kOnVectors = make_pair_table(multiply_panels<PairTerms, false>);
-extern constexpr PairKernels kOnTiles = make_pair_table(multiply_tiles);
+extern constexpr PairKernels kOnTiles = make_pair_table(multiply_tiles, TileUnit::hold);
 
 }  // namespace fulmen::cpu::avx512bf16

@@ -24,10 +24,10 @@ FULMEN_INLINE bool is_clear(const Sight& sight, int32_t key, int32_t count) {
   return sight.clear.covers({sight.first_key + key, sight.first_key + key + count});
 }
 
-// Each lane is a query, so neither the maximum nor the sum crosses lanes.
-template <int kVectors>
-void absorb_panel(const Scores& tile, const Softmax& softmax) {
-  const Scores scores = tile;
+// Each lane is a query, so neither the maximum nor the sum crosses lanes. emit(weight) must call
+// weight(key, j) once for each key and vector, and store what it returns.
+template <int kVectors, class Emit>
+FULMEN_INLINE void absorb_panel(const Scores& scores, const Softmax& softmax, const Emit& emit) {
   const Sight& sight = scores.sight;
   Floats max[kVectors];
   FULMEN_UNROLLED
@@ -56,15 +56,11 @@ void absorb_panel(const Scores& tile, const Softmax& softmax) {
     write(softmax.shrink + j * kLanes, exponential(read(softmax.max + j * kLanes) - shift[j]));
     write(softmax.max + j * kLanes, max[j]);
   }
-  for (int32_t key = 0; key < scores.keys; ++key) {
-    float* row = scores.dots.row(key);
-    FULMEN_UNROLLED
-    for (int64_t j = 0; j < kVectors; ++j) {
-      const Floats p = exponential(read(row + j * kLanes) - shift[j]);
-      write(row + j * kLanes, p);
-      sum[j] += p;
-    }
-  }
+  emit([&](int32_t key, int64_t j) {
+    const Floats p = exponential(read(scores.dots.row(key) + j * kLanes) - shift[j]);
+    sum[j] += p;
+    return p;
+  });
   FULMEN_UNROLLED
   for (int64_t j = 0; j < kVectors; ++j) {
     float* total = softmax.sum + j * kLanes;
@@ -73,9 +69,15 @@ void absorb_panel(const Scores& tile, const Softmax& softmax) {
 }
 
 template <int kVectors = kPanelVectors>
-void absorb_columns(const Scores& scores, const Softmax& softmax) {
+void absorb_columns(const Scores& tile, const Softmax& softmax) {
+  const Scores scores = tile;
   if (scores.queries == kVectors * kLanes) {
-    absorb_panel<kVectors>(scores, softmax);
+    absorb_panel<kVectors>(scores, softmax, [&](const auto& weight) {
+      for (int32_t key = 0; key < scores.keys; ++key) {
+        FULMEN_UNROLLED
+        for (int64_t j = 0; j < kVectors; ++j) write(scores.dots.row(key) + j * kLanes, weight(key, j));
+      }
+    });
   } else if constexpr (kVectors > 1) {
     absorb_columns<kVectors - 1>(scores, softmax);
   }
@@ -111,22 +113,30 @@ inline void absorb_rows(const Scores& tile, const Softmax& softmax) {
   }
 }
 
+struct Derivative {
+  Floats p;
+  Floats ds;
+};
+
+template <bool kMasked>
+FULMEN_INLINE Derivative derivative_at(const Scores& scores, RowTerms row, Matrix dp, int32_t query,
+                                       int32_t key) {
+  const Floats s = score(read(scores.dots.row(query) + key), scores.scale);
+  const Floats p = exponential(s - row.shift) * row.factor;
+  const Floats ds = p * (read(dp.row(query) + key) - row.delta) * scores.scale;
+  if constexpr (!kMasked) return {p, ds};
+  return {mask_keys(scores.sight, query, key, p, 0), mask_keys(scores.sight, query, key, ds, 0)};
+}
+
 template <bool kMasked>
 void differentiate_tile(const Scores& tile, const RowTerms* terms, Matrix dp) {
   const Scores scores = tile;
   for (int32_t query = 0; query < scores.queries; ++query) {
     const RowTerms row = terms[query];
-    float* dots = scores.dots.row(query);
-    float* gradients = dp.row(query);
     for (int32_t key = 0; key < scores.keys; key += kLanes) {
-      Floats p = exponential(score(read(dots + key), scores.scale) - row.shift) * row.factor;
-      Floats ds = p * (read(gradients + key) - row.delta) * scores.scale;
-      if constexpr (kMasked) {
-        p = mask_keys(scores.sight, query, key, p, 0);
-        ds = mask_keys(scores.sight, query, key, ds, 0);
-      }
-      write(dots + key, p);
-      write(gradients + key, ds);
+      const Derivative x = derivative_at<kMasked>(scores, row, dp, query, key);
+      write(scores.dots.row(query) + key, x.p);
+      write(dp.row(query) + key, x.ds);
     }
   }
 }
