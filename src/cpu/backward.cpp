@@ -18,7 +18,7 @@ using backward::Tiling;
 using Kind = ScoreSums::Kind;
 
 // Larger blocks copy q and dout, and add to dq, less often; smaller ones occupy more threads.
-Tiling choose_tiling(const Problem& problem) {
+Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   constexpr int64_t kPlenty = 64;
   constexpr int64_t kEnough = 32;
   const auto blocks = [&](int32_t keys) {
@@ -26,6 +26,8 @@ Tiling choose_tiling(const Problem& problem) {
   };
   int32_t keys = 256;
   if (blocks(keys) < kPlenty || problem.qk_dim + problem.v_dim > 256) keys = 128;
+  // Products in bf16 are so quick that those copies count for more.
+  if (may_pair(problem, kernels) && blocks(2 * keys) >= kEnough) keys *= 2;
   if (needs_windows(problem)) keys = kWindow;
   if (blocks(keys) < kEnough) keys = 64;
   return {rows_per_tile(problem, 128), round_up(clamp(problem.keys, 1, keys), kLineFloats)};
@@ -149,7 +151,7 @@ class BackwardPlan final : public PassPlan {
  public:
   BackwardPlan(const Problem& problem, const Kernels& kernels)
       : PassPlan(problem, kernels),
-        tiling_(choose_tiling(problem)),
+        tiling_(choose_tiling(problem, kernels)),
         dbias_(problem, kernels, Kind::kBiasGradient, problem.dbias, problem.bias_scale, layout_),
         dbias2_(problem, kernels, Kind::kBiasGradient, problem.dbias2, problem.bias2_scale,
                 layout_),

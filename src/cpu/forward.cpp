@@ -59,6 +59,13 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   tiling.splits =
       static_cast<int32_t>(clamp<int64_t>(problem.most_keys / forward::kKeysPerSplit, 1, wanted));
   tiling.shares = lacks_tasks && tiling.splits > 1;
+  // Products in bf16 are so quick that copies, and sums in memory, count for more.
+  if (may_pair(problem, kernels)) {
+    if (!is_invariant && tiles(2 * tiling.rows) >= kEnough) tiling.rows *= 2;
+    if (!needs_windows(problem) && forward::reads_in_place(problem)) {
+      tiling.keys = clamp(problem.most_keys, 1, 2 * kWindow);
+    }
+  }
   tiling.rows = rows_per_tile(problem, tiling.rows);
   return tiling;
 }

@@ -12,7 +12,7 @@
 
 namespace fulmen::cpu {
 
-constexpr int32_t kMaxTile = 256;  // Rows or keys.
+constexpr int32_t kMaxTile = 512;  // Rows or keys.
 constexpr int32_t kLineFloats = 16;
 
 // dp and delta nearly cancel, so both are summed in runs of this many terms: one long run of equal
@@ -77,11 +77,14 @@ inline int32_t qk_columns(const Problem& problem) {
 // Up to this many rows would leave so many lanes idle that it is quicker to transpose k.
 inline int32_t few_rows(const Kernels& kernels) { return kernels.lanes * 3 / 4; }
 
+inline bool may_pair(const Problem& problem, const Kernels& set) {
+  return set.pairs != nullptr && problem.kv_dtype == FULMEN_BFLOAT16;
+}
+
 // The kernels for a sequence of this many queries. Whether it multiplies in bf16 depends on nothing
 // else, so every pass gives a score the same bits. Paired kernels need the most scratch.
 inline const Kernels& kernels_for(const Problem& problem, const Kernels& set, int64_t queries) {
-  const bool pays =
-      problem.kv_dtype == FULMEN_BFLOAT16 && queries * problem.group() > few_rows(set);
+  const bool pays = may_pair(problem, set) && queries * problem.group() > few_rows(set);
   return set.pairs == nullptr || pays ? set : *set.unpaired;
 }
 

@@ -10,15 +10,19 @@ template <int kVectors>
 void absorb_paired_panel(const Scores& tile, const Softmax& softmax) {
   const Scores scores = tile;
   absorb_panel<kVectors>(scores, softmax, [&](const auto& weight) {
-    for (int32_t key = 0; key < scores.keys; key += 2) {
-      if (key % 4 == 0) look_ahead(scores.lookahead, 1);
+    const auto pair = [&](int32_t key, bool has_second) {
       FULMEN_UNROLLED
       for (int64_t j = 0; j < kVectors; ++j) {
         const Floats first = weight(key, j);
-        const Floats second = key + 1 < scores.keys ? weight(key + 1, j) : Floats{};
-        write(scores.dots.row(key / 2) + j * kLanes, pair_across(first, second));
+        const Floats second = has_second ? weight(key + 1, j) : Floats{};
+        write(scores.dots.row(key >> 1) + j * kLanes, pair_across(first, second));
       }
+    };
+    for (int32_t key = 0; key + 1 < scores.keys; key += 2) {
+      if (key % 4 == 0) look_ahead(scores.lookahead, 1);
+      pair(key, true);
     }
+    if (scores.keys % 2 != 0) pair(scores.keys - 1, false);
   });
   pad_run(scores.dots, scores.keys, kVectors * kLanes);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.hpp"
+#include "cpu/simd/exponential.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace fulmen::cpu::FULMEN_ISA {
@@ -32,19 +33,26 @@ FULMEN_INLINE void absorb_panel(const Scores& scores, const Softmax& softmax, co
   Floats max[kVectors];
   FULMEN_UNROLLED
   for (int64_t j = 0; j < kVectors; ++j) max[j] = read(softmax.max + j * kLanes);
-  for (int32_t key = 0; key < scores.keys; ++key) {
-    float* row = scores.dots.row(key);
-    const bool clear = is_clear(sight, key, 1);
-    FULMEN_UNROLLED
-    for (int64_t j = 0; j < kVectors; ++j) {
-      Floats s = score(read(row + j * kLanes), scores.scale);
-      if (!clear) {
-        s = select_visible(splat(sight.first_key + key), read<Ints>(sight.begin + j * kLanes),
-                           read<Ints>(sight.end + j * kLanes), s, splat(-kInfinity));
-      }
-      write(row + j * kLanes, s);
-      max[j] = at_least(s, max[j]);
+  const auto score_at = [&](int32_t key, int64_t j, bool clear) {
+    float* place = scores.dots.row(key) + j * kLanes;
+    Floats s = score(read(place), scores.scale);
+    if (!clear) {
+      s = select_visible(splat(sight.first_key + key), read<Ints>(sight.begin + j * kLanes),
+                         read<Ints>(sight.end + j * kLanes), s, splat(-kInfinity));
     }
+    write(place, s);
+    return s;
+  };
+  for (int32_t key = 0; key < scores.keys; ++key) {
+    // Two keys at a time shorten the chain of maxima.
+    for (; key + 2 < scores.keys && is_clear(sight, key, 2); key += 2) {
+      FULMEN_UNROLLED
+      for (int64_t j = 0; j < kVectors; ++j) {
+        max[j] = at_least(at_least(score_at(key, j, true), score_at(key + 1, j, true)), max[j]);
+      }
+    }
+    FULMEN_UNROLLED
+    for (int64_t j = 0; j < kVectors; ++j) max[j] = at_least(score_at(key, j, is_clear(sight, key, 1)), max[j]);
   }
 
   Floats shift[kVectors];

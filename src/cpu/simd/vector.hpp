@@ -137,25 +137,6 @@ FULMEN_INLINE Floats max_of_lanes(Floats x) {
   return x;
 }
 
-// e^x for x < 88, to about two units in the last place. It is exactly 1 at 0, exactly 0 from -88
-// down to -inf, and NaN for NaN.
-FULMEN_INLINE Floats exponential(Floats x) {
-  constexpr float kLog2E = 1.44269504F;
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  x = at_least(splat(-88.0F), x);
-  const Floats rounded = multiply_add(x, splat(kLog2E), splat(kRounder));
-  const Floats f = multiply_add(x, splat(kLog2E), kRounder - rounded);
-  // The minimax polynomial of 2^f on [-1/2, 1/2].
-  Floats power = splat(0.00132647273F);
-  power = multiply_add(power, f, splat(0.00967151299F));
-  power = multiply_add(power, f, splat(0.0555073358F));
-  power = multiply_add(power, f, splat(0.240222424F));
-  power = multiply_add(power, f, splat(0.693147004F));
-  power = multiply_add(power, f, splat(1.0F));
-  return power * bits_as<Floats>(bits_as<Words>(rounded) << 23);
-}
-
 FULMEN_INLINE Floats from_bf16(Halves x) { return bits_as<Floats>(widen(x) << 16); }
 
 // Rounds to the nearest, ties to even.

@@ -3,6 +3,7 @@
 
 #include "common/dropout.h"
 #include "cpu/kernels.hpp"
+#include "cpu/simd/exponential.hpp"
 #include "cpu/simd/vector.hpp"
 
 namespace fulmen::cpu::FULMEN_ISA {
