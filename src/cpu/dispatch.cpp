@@ -60,7 +60,7 @@ bool has_amx() {
          (states >> kTileData & 1) != 0;
 }
 
-// Products in bf16 come first only on the processors where they have been seen to be faster.
+// On Intel's processors, a vector product in bf16 is slower than two in fp32.
 void add_avx512(std::vector<const Kernels*>& found) {
   static const Kernels kOnVectors =
       with_pairs(avx512::kKernels, "avx512bf16", avx512bf16::kOnVectors);
@@ -68,21 +68,21 @@ void add_avx512(std::vector<const Kernels*>& found) {
   found.push_back(&avx512::kKernels);
   if (!__builtin_cpu_supports("avx512bf16")) return;
   found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &kOnVectors);
-  if (has_amx()) found.push_back(&kOnTiles);
+  if (has_amx()) found.insert(found.begin(), &kOnTiles);
 }
 #endif
 
-// Linux lets a process use AMX once it has asked. That enlarges its signal frames, so ask only
-// then.
-void enable([[maybe_unused]] const Kernels& kernels) {
+// Linux lets a process use AMX once it has asked, unless a signal stack lacks room for the tiles.
+// From then on it refuses such stacks, so only problems that need AMX ask. The first answer stands,
+// which keeps both passes on one set. Returns 0 or an errno.
+int enable([[maybe_unused]] const Kernels& kernels) {
 #ifdef __x86_64__
-  if (kernels.pairs == &avx512bf16::kOnTiles &&
-      syscall(SYS_arch_prctl, kRequestState, kTileData) != 0) {
-    fail(FULMEN_UNSUPPORTED,
-         "FULMEN_CPU_ISA is \"amx\", but Linux does not let this process use AMX: ",
-         std::system_category().message(errno));
+  if (kernels.pairs == &avx512bf16::kOnTiles) {
+    static const int kError = syscall(SYS_arch_prctl, kRequestState, kTileData) == 0 ? 0 : errno;
+    return kError;
   }
 #endif
+  return 0;
 }
 
 std::vector<const Kernels*> detect() {
@@ -120,13 +120,18 @@ std::string supported_names() {
   return names;
 }
 
-const Kernels& choose_kernels() {
+const Kernels& choose_kernels(bool for_bf16) {
   const char* setting = std::getenv("FULMEN_CPU_ISA");
   const std::string_view wanted = setting != nullptr ? setting : "";
   for (const Kernels* kernels : supported_kernels()) {
     if (!wanted.empty() && wanted != kernels->name) continue;
-    enable(*kernels);
-    return *kernels;
+    const int error = for_bf16 ? enable(*kernels) : 0;
+    if (error == 0) return *kernels;
+    if (wanted.empty()) continue;
+    fail(FULMEN_UNSUPPORTED,
+         "FULMEN_CPU_ISA is \"amx\", but Linux does not let this process use AMX: ",
+         error == ENOSPC ? "a signal stack is too small for it"
+                         : std::system_category().message(error));
   }
   const bool known = wanted == "amx" || wanted == "avx512bf16" || wanted == "avx512" ||
                      wanted == "avx2" || wanted == "neon";

@@ -11,6 +11,7 @@ namespace fulmen::cpu {
 std::string supported_names();
 
 // The first of them, or the one that FULMEN_CPU_ISA names. Throws if that is none of them.
-const Kernels& choose_kernels();
+// Its products in bf16 may be used only with `for_bf16`.
+const Kernels& choose_kernels(bool for_bf16);
 
 }  // namespace fulmen::cpu

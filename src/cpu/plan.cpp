@@ -25,7 +25,7 @@ Extras PassPlan::prepare_extras(const fulmen_arguments& arguments) const {
 }
 
 std::unique_ptr<Plan> make_plan(const Problem& problem) {
-  const Kernels& kernels = choose_kernels();
+  const Kernels& kernels = choose_kernels(problem.kv_dtype == FULMEN_BFLOAT16);
   return problem.is_backward() ? make_backward_plan(problem, kernels)
                                : make_forward_plan(problem, kernels);
 }
@@ -33,7 +33,7 @@ std::unique_ptr<Plan> make_plan(const Problem& problem) {
 std::string report() {
   std::string chosen;
   try {
-    chosen = concat(choose_kernels().name, " (this processor runs ", supported_names(), ")");
+    chosen = concat(choose_kernels(false).name, " (this processor runs ", supported_names(), ")");
   } catch (const Failure& failure) {
     chosen = concat("none (", failure.what(), ")");
   }

@@ -131,8 +131,8 @@ TEST_P(EveryIsa, TokensInNoSequenceAreZero) {
 
 // Keys 10 to 29 lie between visible ones, so they are read, and their NaNs choose another path.
 TEST_P(EveryIsa, WhatHiddenKeysHoldChangesNoBit) {
-  for (const int queries : {2, 40}) {
-    Case c{.queries = queries, .keys = 50, .ranges_by_query = true};
+  for (const auto [dtype, queries] : paths(2)) {
+    Case c{.dtype = dtype, .queries = queries, .keys = 50, .ranges_by_query = true};
     for (int i = 0; i < queries; i += 2) c.ranges.insert(c.ranges.end(), {0, 10, 30, 50});
     Attention clean(c);
     c.poison = Poison::kHidden;
@@ -180,9 +180,12 @@ TEST_P(EveryIsa, RowsMayLieGigabytesApart) {
 }
 
 TEST_P(EveryIsa, StridesChangeNoBit) {
-  for (const fulmen_dtype dtype : kDtypes) {
+  for (const auto [dtype, queries] : {Path{FULMEN_FLOAT32, 9},
+                                      {FULMEN_FLOAT16, 9},
+                                      {FULMEN_BFLOAT16, 9},
+                                      {FULMEN_BFLOAT16, 19}}) {
     Attention compact(
-        {.dtype = dtype, .batch = 2, .queries = 9, .keys = 70, .heads = 3, .qk_dim = 18});
+        {.dtype = dtype, .batch = 2, .queries = queries, .keys = 70, .heads = 3, .qk_dim = 18});
     const Attention blank = compact;
     compact.run_both();
     for (uint32_t seed = 0; seed < 8; ++seed) {
@@ -231,11 +234,12 @@ TEST_P(EveryIsa, LseAloneHasAGradient) {
 }
 
 // Scores reach 1e30, where the last place is 1e23: a recomputed score that differed from the saved
-// maximum by one bit would have weight 0 or infinity. One and 40 queries take different paths.
+// maximum by one bit would have weight 0 or infinity.
 TEST_P(EveryIsa, TheLargestScoreHasWeightExactlyOne) {
-  for (const int queries : {1, 40}) {
+  for (const auto [dtype, queries] : paths(1)) {
     for (const float scale : {1e29F, -1e29F}) {
-      Attention attention({.queries = queries, .keys = 150, .qk_dim = 37, .scale = scale});
+      Attention attention(
+          {.dtype = dtype, .queries = queries, .keys = 150, .qk_dim = 37, .scale = scale});
       attention.run_both();
       EXPECT_EQ(attention.row_sum.values(), Values(queries, 1));
       EXPECT_EQ(attention.dq.values(), zeros_like(attention.dq));

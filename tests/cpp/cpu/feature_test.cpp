@@ -69,8 +69,9 @@ TEST(CpuTileMap, KeysInAHoleAreNeverRead) {
 }
 
 TEST_P(EveryIsa, WhatAMaskHidesChangesNoBit) {
-  for (const int queries : {2, 40}) {
-    Case c{.queries = queries,
+  for (const auto [dtype, queries] : paths(2)) {
+    Case c{.dtype = dtype,
+           .queries = queries,
            .keys = 150,
            .qk_dim = 5,
            .v_dim = 5,
@@ -94,9 +95,10 @@ TEST_P(EveryIsa, WhatAMaskHidesChangesNoBit) {
 // Every term is near 1e29, so a recomputed score that was off by one bit would have weight 0 or
 // infinity.
 TEST_P(EveryIsa, TermsAreRecomputedBitForBit) {
-  for (const int queries : {1, 40}) {
+  for (const auto [dtype, queries] : paths(1)) {
     Attention attention(
-        {.queries = queries,
+        {.dtype = dtype,
+         .queries = queries,
          .keys = 150,
          .qk_dim = 37,
          .v_dim = 3,

@@ -44,10 +44,15 @@ TEST_P(EveryIsa, DecodingRepeatsBitForBitOnAnyThreads) {
 
 // Alone, tasks share the long sequence's keys. Among 63 others, one task takes all its splits.
 TEST_P(EveryIsa, ABatchInvariantSequenceHasTheSameBitsAlone) {
-  for (const int queries : {1, 16, 300}) {
+  for (const auto [dtype, queries] : {Path{FULMEN_FLOAT32, 1},
+                                      {FULMEN_FLOAT32, 16},
+                                      {FULMEN_FLOAT32, 300},
+                                      {FULMEN_BFLOAT16, 1},
+                                      {FULMEN_BFLOAT16, 16}}) {
     std::vector<int32_t> keys(64, 5);
     keys[40] = 4096;
     Case c = decoding(keys, 2, 1);
+    c.dtype = dtype;
     c.batch = 1;
     c.q_offsets = {0};
     for (int n = 0; n < 64; ++n) c.q_offsets.push_back(c.q_offsets[n] + (n == 40 ? queries : 1));

@@ -16,6 +16,15 @@ class EveryIsa : public testing::TestWithParam<std::string> {
   void TearDown() override { unsetenv("FULMEN_CPU_ISA"); }
 };
 
+// One of each way through a pass: few rows, many in fp32, and many in bf16.
+struct Path {
+  fulmen_dtype dtype;
+  int queries;
+};
+inline std::array<Path, 3> paths(int few) {
+  return {{{FULMEN_FLOAT32, few}, {FULMEN_FLOAT32, 40}, {FULMEN_BFLOAT16, 40}}};
+}
+
 // Every tensor that either pass writes.
 inline std::vector<Values> all_results(const Attention& attention) {
   std::vector<Values> results;
