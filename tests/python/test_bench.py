@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fulmen import _cli
-from fulmen._bench import command, workloads
+from fulmen._bench import command, meters, report, workloads
 from fulmen._bench.case import Case
 from fulmen._bench.check import TOLERANCE, Reference
 from fulmen._bench.contenders import Contender, Fulmen, peers
@@ -88,9 +88,38 @@ def test_rows_are_chosen_by_glob_or_group():
     assert [w.dtype for w in workloads.select(["gpt2-1k"], "cpu", None)] == ["fp32", "bf16"]
 
 
+def test_the_sweep_covers_odd_shapes_and_runs_only_when_asked_for():
+    sweep = workloads.select(["sweep"], "cuda", None)
+
+    assert len({w.name for w in sweep}) >= 60
+    assert not any(w.group == "sweep" for w in workloads.select([], "cuda", None))
+    assert all(w.seq % 64 != 0 and w.is_training for w in sweep)
+    assert (min(w.seq for w in sweep), max(w.seq for w in sweep)) == (77, 131000)
+    assert {w.dim[0] for w in sweep} >= {32, 72, 80, 96, 512}
+    assert {w.heads[0] / w.heads[1] for w in sweep} >= {1, 2, 4, 8, 16}
+    for is_odd in (lambda w: w.batch == 1), (lambda w: w.queries), (lambda w: w.dtype == "fp16"):
+        assert {w.heads_first for w in sweep if is_odd(w)} == {False, True}
+    # Peers align a causal mask otherwise where the lengths differ.
+    assert not any(w.causal and w.queries for w in sweep)
+
+
+def test_heads_first_rows_lie_that_way_in_memory():
+    case = Case(small(heads_first=True), torch.device("cpu"))
+
+    assert all(x.transpose(1, 2).is_contiguous() for x in (*case.inputs, case.dout))
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    "fields", [*MASKS, {"queries": 1}, {"bias": True}, {"causal": True, "dropout": 0.1}], ids=str
+    "fields",
+    [
+        *MASKS,
+        {"queries": 1},
+        {"queries": 33, "heads_first": True},
+        {"bias": True},
+        {"causal": True, "dropout": 0.1},
+    ],
+    ids=str,
 )
 def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
     torch.manual_seed(0)
@@ -98,7 +127,7 @@ def test_fulmen_and_sdpa_pass_the_check(fields, dtype):
 
     rows = runner.speed(small(dtype=dtype, **fields))
 
-    assert len(rows) == (1 if "queries" in fields else 2)
+    assert len(rows) == (1 if fields.get("queries") == 1 else 2)
     for cell in (cell for row in rows for cell in row.cells.values()):
         assert cell.reason is None
         assert len(cell.round_seconds) == 2
@@ -205,6 +234,39 @@ def test_lead_is_above_one_when_fulmen_is_better():
 
     assert Row("", "TFLOP/s", "", "", "", cells).lead == 0.25
     assert Row("", "µs", "", "", "", cells).lead == 2
+
+
+def test_the_footer_sums_up_the_leads():
+    table = report.Table()
+    for name, own in ("a", 8.0), ("b", 0.5), ("c", None), ("d", 2.0), ("e", 2.0):
+        cells = {"fulmen": Cell(own), "peer": Cell(1.0)}
+        list(table.lines(Row("Speed", "TFLOP/s", name, "bf16", "forward", cells)))
+
+    assert list(table.footer())[:2] == [
+        "\nSpeed, against the best peer in 4 rows",
+        "geometric mean 2.00x, median 2.00x, least 0.50x (b bf16 forward), behind in 1",
+    ]
+
+
+def test_sustained_load_is_timed_once_the_device_has_slowed(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(meters.time, "perf_counter", lambda: now[0])
+
+    def call():
+        now[0] += 0.01 if now[0] < 1.5 else 0.02
+
+    assert meters.CpuMeter().sustained_seconds(call) == pytest.approx(0.02)
+
+
+def test_sustained_load_has_a_table_of_its_own(monkeypatch, capsys):
+    monkeypatch.setattr(workloads, "load", lambda: [replace(small(), name="llama-2k")])
+    monkeypatch.setattr(meters.Meter, "sustained_seconds", lambda *_: 1e-3)
+
+    assert command.main(["--device=cpu", "--parts=sustained", "--passes=forward"]) == 0
+
+    table = capsys.readouterr().out
+    assert "Speed under sustained load, GFLOP/s" in table
+    assert f"{2 * 128 * 4 * 2 * 150 * 150 / 1e6:.1f}" in table
 
 
 @pytest.fixture

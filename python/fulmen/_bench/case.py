@@ -9,7 +9,7 @@ from fulmen._bench.workloads import DTYPES, Workload
 
 
 class Case:
-    """Seeded normal inputs, laid out as (batch, tokens, heads, dim).
+    """Seeded normal inputs, indexed by (batch, tokens, heads, dim).
 
     Every workload leaves a query one range of keys: [begin, end), each (batch, queries).
     """
@@ -21,9 +21,9 @@ class Case:
         self._generator = torch.Generator(device).manual_seed(0)
         self.begin, self.end = self._key_ranges()
 
-        self.q = self._normal(w.batch, w.query_length, w.heads[0], w.dim[0])
-        self.k = self._normal(w.batch, w.seq, w.heads[1], w.dim[0])
-        self.v = self.k[..., : w.dim[1]] if w.mla else self._normal(*self.k.shape[:3], w.dim[1])
+        self.q = self._tokens(w.batch, w.query_length, w.heads[0], w.dim[0])
+        self.k = self._tokens(w.batch, w.seq, w.heads[1], w.dim[0])
+        self.v = self.k[..., : w.dim[1]] if w.mla else self._tokens(*self.k.shape[:3], w.dim[1])
         self.bias = self._normal(1, w.heads[0], w.query_length, w.seq) if w.bias else None
         self.inputs = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
         for tensor in self.inputs:
@@ -36,7 +36,7 @@ class Case:
 
     @functools.cached_property
     def dout(self) -> torch.Tensor:
-        return self._normal(*self.q.shape[:3], self.v.shape[3]) * self.sees_a_key
+        return self._tokens(*self.q.shape[:3], self.v.shape[3]).mul_(self.sees_a_key)
 
     @functools.cached_property
     def doc_offsets(self) -> torch.Tensor:
@@ -82,6 +82,11 @@ class Case:
         rows = self.workload.batch if self.workload.padded or self.workload.spread else 1
         keys = torch.arange(self.workload.seq, device=self.device)
         return (keys >= self.begin[:rows, None, :, None]) & (keys < self.end[:rows, None, :, None])
+
+    def _tokens(self, batch: int, tokens: int, heads: int, dim: int) -> torch.Tensor:
+        if self.workload.heads_first:
+            return self._normal(batch, heads, tokens, dim).transpose(1, 2)
+        return self._normal(batch, tokens, heads, dim)
 
     def _normal(self, *shape: int) -> torch.Tensor:
         drawn_as = torch.bfloat16 if self.dtype.itemsize == 1 else self.dtype

@@ -55,9 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--parts",
-        type=_list_of("speed", "host", "memory", "fronts"),
+        type=_list_of("speed", "sustained", "host", "memory", "fronts"),
         default=["speed"],
-        help="speed (the default), host (time of one eager call), memory (at 16k and 160k tokens), "
+        help="speed (the default), sustained (speed without rest), host (time of one eager call), "
+        "memory (at 16k and 160k tokens), "
         "fronts (other libraries' interfaces against fulmen.attention)",
     )
     passes = ["forward", "backward"]
@@ -151,9 +152,10 @@ def _jobs(
     dtypes = options.dtype or ["fp32" if device == "cpu" else "bf16"]
     parts: dict[str, list[Job]] = {
         "speed": [(runner.speed, workload) for workload in chosen],
+        "sustained": [(runner.sustained, w) for t in dtypes for w in workloads.llama(device, t)],
         "host": [(runner.host_time, w) for t in dtypes for w in workloads.for_host_time(t)],
         "memory": [(runner.memory, w) for t in dtypes for w in workloads.for_memory(device, t)],
-        "fronts": [(runner.fronts, w) for t in dtypes for w in workloads.for_fronts(device, t)],
+        "fronts": [(runner.fronts, w) for t in dtypes for w in workloads.llama(device, t)],
     }
     return [job for part in options.parts for job in parts[part]]
 

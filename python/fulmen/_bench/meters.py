@@ -2,6 +2,7 @@
 
 import abc
 import ctypes
+import math
 import re
 import statistics
 import time
@@ -14,6 +15,7 @@ import torch
 T = TypeVar("T")
 
 LAUNCHES = 9
+BURST_SECONDS = 1.0
 
 
 class Meter(abc.ABC):
@@ -37,6 +39,19 @@ class Meter(abc.ABC):
         call()
         self.synchronize()
         return time.perf_counter() - start
+
+    def sustained_seconds(self, call: Callable[[], object]) -> float:
+        """The time of a call in the last of three long bursts, with no rest between them."""
+        calls = 1
+
+        def burst() -> None:
+            for _ in range(calls):
+                call()
+
+        for _ in range(3):
+            seconds = self.wall_seconds(burst) / calls
+            calls = math.ceil(BURST_SECONDS / seconds)
+        return self.wall_seconds(burst) / calls
 
     def host_seconds(self, call: Callable[[], object]) -> float:
         """The time until a call returns. Bursts are too short to fill the device's queue."""

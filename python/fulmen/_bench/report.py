@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ class Table:
         self._title: str | None = None
         self._notes: dict[str, int] = {}
         self._mask_costs: list[str] = []
+        self._leads: dict[str, dict[str, float]] = {}
 
     def lines(self, row: Row) -> Iterator[str]:
         if row.table != self._title:
@@ -26,11 +28,18 @@ class Table:
         figures = [self._figure(name, cell, row.unit) for name, cell in row.cells.items()]
         yield _line(row.workload, row.dtype, row.measure, [*figures, lead])
 
+        if row.lead is not None and row.unit != "TB/s":  # That repeats the row before it.
+            name = f"{row.workload} {row.dtype} {row.measure}"
+            self._leads.setdefault(row.table, {})[name] = row.lead
         costs = {name: cell.mask_seconds for name, cell in row.cells.items()}
         if listed := [f"{name} {cost * 1e3:.3f}" for name, cost in costs.items() if cost]:
             self._mask_costs.append(f"{row.workload:<17}{row.dtype:<6}{', '.join(listed)}")
 
     def footer(self) -> Iterator[str]:
+        for title, leads in self._leads.items():
+            if len(leads) > 2:
+                yield f"\n{title}, against the best peer in {len(leads)} rows"
+                yield _summary(leads)
         if self._mask_costs:
             yield "\nBuilding the mask and its tile map, outside the timing, ms"
             yield from self._mask_costs
@@ -43,6 +52,16 @@ class Table:
             return f"{cell.value:.{2 if unit == 'TB/s' else 1}f}"
         number = self._notes.setdefault(f"{name}: {cell.reason}", len(self._notes) + 1)
         return f"{'WRONG' if cell.wrong else '-'} [{number}]"
+
+
+def _summary(leads: Mapping[str, float]) -> str:
+    mean, median = statistics.geometric_mean(leads.values()), statistics.median(leads.values())
+    least, name = min((lead, name) for name, lead in leads.items())
+    behind = sum(lead < 1 for lead in leads.values())
+    return (
+        f"geometric mean {mean:.2f}x, median {median:.2f}x, least {least:.2f}x ({name}), "
+        f"behind in {behind}"
+    )
 
 
 def _line(workload: str, dtype: str, measure: str, figures: Sequence[str]) -> str:

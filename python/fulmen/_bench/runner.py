@@ -41,7 +41,7 @@ class Runner:
         self._rounds = rounds
         self._meter = CpuMeter() if device == "cpu" else CudaMeter()
 
-    def speed(self, workload: Workload) -> list[Row]:
+    def speed(self, workload: Workload, *, rests: bool = True) -> list[Row]:
         """Checks, then times, each pass. A row that trains records gradients in both."""
         if workload.group == "decode":
             table, unit, flops_per_unit = _DECODE, "µs", None
@@ -49,6 +49,8 @@ class Runner:
             table, unit, flops_per_unit = "Speed", "GFLOP/s", 1e9
         else:
             table, unit, flops_per_unit = "Speed", "TFLOP/s", 1e12
+        table += "" if rests else " under sustained load"
+        time_round = self._meter.round_seconds if rests else self._meter.sustained_seconds
         passes = [name for name in self._passes if name == "forward" or workload.is_training]
         rows = [self._row(table, unit, workload, name) for name in passes]
         if not rows or (case := self._case(workload, rows)) is None:
@@ -65,13 +67,16 @@ class Runner:
                     calls[contender.name] = _checked_call(
                         contender, case, forwards[contender.name], row, reference
                     )
-            self._take_turns(row, case, calls, self._meter.round_seconds)
+            self._take_turns(row, case, calls, time_round)
 
             flops = case.forward_flops * (1 if row.measure == "forward" else BACKWARD_FLOPS)
             for _, cell in self._entries(row):
                 best = min(cell.round_seconds)
                 cell.value = flops / best / flops_per_unit if flops_per_unit else best * 1e6
         return [*rows, _bandwidth(rows[0], case)] if workload.group == "decode" else rows
+
+    def sustained(self, workload: Workload) -> list[Row]:
+        return self.speed(workload, rests=False)
 
     def fronts(self, workload: Workload) -> list[Row]:
         """A row for each form of each front end: its time, with fulmen.attention's as 100."""

@@ -30,6 +30,7 @@ class Workload:
     page: int = 0
     spread: int = 0
     mla: bool = False
+    heads_first: bool = False
 
     @property
     def query_length(self) -> int:
@@ -38,7 +39,7 @@ class Workload:
     @property
     def is_training(self) -> bool:
         """Whether the row has a backward pass."""
-        return self.query_length == self.seq and self.dtype != "e4m3"
+        return self.query_length > 1 and self.dtype != "e4m3"
 
     @property
     def needs_mask(self) -> bool:
@@ -61,7 +62,7 @@ def load() -> list[Workload]:
 
 
 def select(patterns: Sequence[str], device: str, dtypes: Sequence[str] | None) -> list[Workload]:
-    """The rows whose name or group matches a pattern; with no pattern, those made for `device`."""
+    """The rows whose name or group matches a pattern; with none, `device`'s but the sweep."""
     rows = load()
 
     def matches(row: Workload, pattern: str) -> bool:
@@ -70,7 +71,8 @@ def select(patterns: Sequence[str], device: str, dtypes: Sequence[str] | None) -
     own = [row for row in rows if (row.group == "cpu") == (device == "cpu")]
     for pattern in patterns:
         if not any(matches(row, pattern) for row in own):
-            names = ", ".join(row.name for row in own)
+            listed = ("sweep" if row.group == "sweep" else row.name for row in own)
+            names = ", ".join(dict.fromkeys(listed))
             raise ValueError(f"no {device} workload matches {pattern!r}. There are: {names}")
 
     def types_of(row: Workload) -> Sequence[str]:
@@ -81,7 +83,8 @@ def select(patterns: Sequence[str], device: str, dtypes: Sequence[str] | None) -
     return [
         replace(row, dtype=dtype)
         for row in own
-        if not patterns or any(matches(row, pattern) for pattern in patterns)
+        if any(matches(row, pattern) for pattern in patterns)
+        or (not patterns and row.group != "sweep")
         for dtype in types_of(row)
     ]
 
@@ -103,6 +106,6 @@ def for_memory(device: str, dtype: str) -> list[Workload]:
     ]
 
 
-def for_fronts(device: str, dtype: str) -> list[Workload]:
+def llama(device: str, dtype: str) -> list[Workload]:
     name = "llama-2k" if device == "cpu" else "llama-8k"
     return [replace(row, dtype=dtype) for row in load() if row.name == name]
