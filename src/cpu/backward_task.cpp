@@ -127,7 +127,8 @@ class Task {
       clear(ds, {rows.end, every_row.end}, dot_words(kernels_, panel.size()));
       if (rows.empty()) return;
       const Matrix p{scratch_.p.data, panel.size()};
-      const Matrix dp = is_paired_ ? Matrix{scratch_.dp.data, panel.size()} : ds.from(rows.begin, 0);
+      const Matrix dp =
+          is_paired_ ? Matrix{scratch_.dp.data, panel.size()} : ds.from(rows.begin, 0);
       const Sight sight =
           queries.sight(rows.begin, keys_of(panel).begin, queries.keys_of_all(rows));
       const Scores scores{p, rows.size(), panel.size(), problem_.scale, sight, wishes_.lookahead()};
@@ -154,7 +155,8 @@ class Task {
       Panels::for_each(kernels_, block_.count, [&](Span panel) {
         const Span rows = from_run(kernels_, window.rows_of(panel));
         if (rows.empty()) return;
-        use(scratch_.p.from(rows.begin, panel.begin), ds_from(panel.begin).from(rows.begin, 0), rows, panel);
+        use(scratch_.p.from(rows.begin, panel.begin), ds_from(panel.begin).from(rows.begin, 0),
+            rows, panel);
       });
     };
 
@@ -229,7 +231,7 @@ class Task {
                        .sight = sight,
                        .lookahead = wishes_.lookahead(),
                        .is_paired = is_paired_,
- .accumulate = false});
+                       .accumulate = false});
   }
 
   void store(const Panels& gradient, const Tensor& tensor) const {

@@ -156,7 +156,8 @@ class Task {
                              .columns = rows.size(),
                              .depth = problem_.qk_dim,
                              .lookahead = wishes.lookahead()});
-        kernels_.absorb_columns({s, rows.size(), keys.size(), problem_.scale, sight, wishes.lookahead()}, softmax);
+        kernels_.absorb_columns(
+            {s, rows.size(), keys.size(), problem_.scale, sight, wishes.lookahead()}, softmax);
         scratch_.v.add_up({.c = scratch_.o_panels[rows],
                            .weights = s,
                            .rows = {keys.begin - first, keys.end - first},

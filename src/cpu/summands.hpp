@@ -24,7 +24,7 @@ class Summands {
   struct Sums {
     Matrix c;
     Matrix weights;  // Starts at the first of `rows`.
-    Span rows;  // On the left, or with paired weights, they start as from_run() has it.
+    Span rows;       // On the left, or with paired weights, they start as from_run() has it.
     int32_t count;
     Product::Queries queries;
     const Sight* sight;  // Null if no pair is hidden. A hidden one must have weight 0.

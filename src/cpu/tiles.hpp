@@ -95,7 +95,8 @@ inline int32_t widest_panel(const Kernels& kernels) {
 
 // With paired kernels, moves the start of `terms` back to a whole run after `origin`.
 inline Span from_run(const Kernels& kernels, Span terms, int32_t origin = 0) {
-  if (kernels.pairs != nullptr && !terms.empty()) terms.begin -= (terms.begin - origin) % kPairedRun;
+  if (kernels.pairs != nullptr && !terms.empty())
+    terms.begin -= (terms.begin - origin) % kPairedRun;
   return terms;
 }
 

@@ -56,7 +56,8 @@ void differentiate_paired_panel(const Scores& tile, const RowTerms* terms, Matri
   pad_run(dp, scores.queries, kVectors * kLanes);
 }
 
-inline void differentiate_paired(const Scores& scores, const RowTerms* terms, Matrix dp, Matrix ds) {
+inline void differentiate_paired(const Scores& scores, const RowTerms* terms, Matrix dp,
+                                 Matrix ds) {
   if (scores.keys == kLanes) {
     differentiate_paired_panel<true, 1>(scores, terms, dp, ds);
   } else if (is_clear(scores.sight, 0, scores.keys)) {

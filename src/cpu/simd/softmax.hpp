@@ -52,7 +52,8 @@ FULMEN_INLINE void absorb_panel(const Scores& scores, const Softmax& softmax, co
       }
     }
     FULMEN_UNROLLED
-    for (int64_t j = 0; j < kVectors; ++j) max[j] = at_least(score_at(key, j, is_clear(sight, key, 1)), max[j]);
+    for (int64_t j = 0; j < kVectors; ++j)
+      max[j] = at_least(score_at(key, j, is_clear(sight, key, 1)), max[j]);
   }
 
   Floats shift[kVectors];
@@ -83,7 +84,8 @@ void absorb_columns(const Scores& tile, const Softmax& softmax) {
     absorb_panel<kVectors>(scores, softmax, [&](const auto& weight) {
       for (int32_t key = 0; key < scores.keys; ++key) {
         FULMEN_UNROLLED
-        for (int64_t j = 0; j < kVectors; ++j) write(scores.dots.row(key) + j * kLanes, weight(key, j));
+        for (int64_t j = 0; j < kVectors; ++j)
+          write(scores.dots.row(key) + j * kLanes, weight(key, j));
       }
     });
   } else if constexpr (kVectors > 1) {
