@@ -22,8 +22,9 @@ class Case:
         self.begin, self.end = self._key_ranges()
 
         self.q = self._tokens(w.batch, w.query_length, w.heads[0], w.dim[0])
-        self.k = self._tokens(w.batch, w.seq, w.heads[1], w.dim[0])
-        self.v = self.k[..., : w.dim[1]] if w.mla else self._tokens(*self.k.shape[:3], w.dim[1])
+        rows = w.batch, w.seq, w.heads[1]
+        self.k = self._tokens(*rows, w.dim[0])
+        self.v = self.k[..., : w.dim[1]] if w.mla else self._tokens(*rows, w.dim[1])
         self.bias = self._normal(1, w.heads[0], w.query_length, w.seq) if w.bias else None
         self.inputs = [x for x in (self.q, self.k, self.v, self.bias) if x is not None]
         for tensor in self.inputs:
@@ -36,7 +37,8 @@ class Case:
 
     @functools.cached_property
     def dout(self) -> torch.Tensor:
-        return self._tokens(*self.q.shape[:3], self.v.shape[3]).mul_(self.sees_a_key)
+        w = self.workload
+        return self._tokens(w.batch, w.query_length, w.heads[0], w.dim[1]).mul_(self.sees_a_key)
 
     @functools.cached_property
     def doc_offsets(self) -> torch.Tensor:
