@@ -142,13 +142,10 @@ bool flash_attn_varlen_bwd(PADDLE_VARLEN_BWD) {
 
 bool calc_reduced_attn_scores(PADDLE_REDUCED) {
   return succeeds([&] {
-    if (return_softmax) {
-      fail(FULMEN_UNSUPPORTED, "calc_reduced_attn_scores does not take return_softmax.");
-    }
     Call call = CALL_OF(num_heads_k);
     call.q = {q, q_batch, q_row, q_head};
     call.k = {k, k_batch, k_row, k_head};
-    sum_columns(call, reduced_scores);
+    sum_columns(call, reduced_scores, softmax_if(return_softmax, softmax));
   });
 }
 

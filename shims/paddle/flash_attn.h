@@ -53,7 +53,7 @@
   void* dk, void* dv, void* /*dq_accum*/, PADDLE_SIZES, bool is_causal, bool is_bf16,              \
   int num_splits, PADDLE_RNG, PADDLE_MASK, PADDLE_STRIDES, PADDLE_GRADIENT_STRIDES, PADDLE_VARLEN
 #define PADDLE_REDUCED                                                                             \
-  const void* q, const void* k, const void* softmax_lse, void* reduced_scores, void* /*softmax*/,  \
+  const void* q, const void* k, const void* softmax_lse, void* reduced_scores, void* softmax,      \
   int batch_size, int seqlen_q, int seqlen_k, int num_heads, int num_heads_k, int head_size,       \
   float softmax_scale, bool return_softmax, bool is_bf16, int /*num_splits*/, void* stream,        \
   int q_row, int k_row, int /*o_row*/, int q_head, int k_head, int /*o_head*/, int q_batch,        \

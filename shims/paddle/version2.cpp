@@ -189,7 +189,7 @@ void translate(const Call& c, Job& job) {
 
 // The gradient of a row's LSE with respect to a score is its weight, so the sums are the gradient
 // of a bias for each key. Only the backward pass takes an LSE that is given.
-void translate_sums(Call c, void* sums, Job& job) {
+void translate_sums(Call c, void* sums, void* terms, Job& job) {
   constexpr int64_t kValueDim = 8;
   // Kernels take no score to be above the row's maximum, but one that the LSE's mask hid may be. So
   // the LSE is given as a maximum that is this much higher, and a sum that makes up for it.
@@ -210,8 +210,15 @@ void translate_sums(Call c, void* sums, Job& job) {
   const Tensor out = zeros(dtype, {c.batch, c.queries, c.heads, kValueDim});
   FULMEN_BIND(a, out, out);
   FULMEN_BIND(a, dout, out);
-  FULMEN_BIND(a, bias, zeros(FULMEN_FLOAT32, {c.batch, c.heads, 1, c.keys}));
+  Tensor bias = zeros(FULMEN_FLOAT32, {c.batch, c.heads, 1, c.keys});
+  FULMEN_BIND(a, bias, bias);
   FULMEN_BIND(a, dbias, compact(sums, FULMEN_FLOAT32, {c.batch, c.heads, 1, c.keys}));
+  if (terms != nullptr) {
+    bias.layout.shape[2] = c.queries;
+    bias.layout.strides[2] = 0;
+    FULMEN_BIND(a, bias2, bias);
+    FULMEN_BIND(a, dbias2, compact(terms, FULMEN_FLOAT32, {c.batch, c.heads, c.queries, c.keys}));
+  }
   const float* constants = job.upload(std::vector{1.0F, std::exp(-kHeadroom)});
   const Extents rows{c.batch, c.heads, c.queries};
   FULMEN_BIND(a, dlse, strided(constants, FULMEN_FLOAT32, rows, {}));
@@ -241,9 +248,9 @@ void attend(Call call) {
   run(call.stream, [&](Job& job) { translate(call, job); });
 }
 
-void sum_columns(const Call& call, void* sums) {
+void sum_columns(const Call& call, void* sums, void* terms) {
   check_sizes(call);
-  run(call.stream, [&](Job& job) { translate_sums(call, sums, job); });
+  run(call.stream, [&](Job& job) { translate_sums(call, sums, terms, job); });
 }
 
 }  // namespace fulmen::compat::paddle

@@ -73,6 +73,7 @@ struct Call {
 void attend(Call call);
 
 // Writes fp32 [batch, heads, keys]: the sums over i of exp(scale * q[i] . k[j] - lse[i]).
-void sum_columns(const Call& call, void* sums);
+// Unless it is null, `terms` gets those, as fp32 [batch, heads, queries, keys].
+void sum_columns(const Call& call, void* sums, void* terms);
 
 }  // namespace fulmen::compat::paddle

@@ -256,22 +256,28 @@ TEST_F(Paddle2, ColumnSumsUseTheGivenLse) {
   Values given = noise(int64_t{2} * 4 * 19, 6);
   given[3] = kInfinity;
   Values exact(size_t{2} * 4 * 37);
+  Values exact_terms(exact.size() * 19);
   f.score = [&](const Place& at, double x) {
     const int head = at.n * 4 + at.head;
-    exact[head * 37 + at.j] += std::exp(x - given[head * 19 + at.i]);
+    const int row = head * 19 + at.i;
+    exact[head * 37 + at.j] += exact_terms[row * 37 + at.j] = std::exp(x - given[row]);
     return x;
   };
   f.solve();
-  Buffer& sums = input(FULMEN_FLOAT32, Values(exact.size()));
+  Buffer& terms = input(FULMEN_FLOAT32, Values(exact_terms.size()));
   const int k = 2 * kv_row();
 
-  ASSERT_TRUE(invoke("calc_reduced_attn_scores",
-                     tuple(get<0>(qkv), get<1>(qkv), input(FULMEN_FLOAT32, given).data(),
-                           sums.data(), kNull, 2, 19, 37, 4, 2, 64, 0.125F, false, true, 0, kNull),
-                     tuple(row(), k, 0, 64, 64, 0, 19 * row(), 37 * k, 0)))
-      << error();
-
-  expect_close("reduced_scores", sums.values(), exact, 1.0 / 256);
+  for (const bool return_softmax : {false, true}) {
+    Buffer& sums = input(FULMEN_FLOAT32, Values(exact.size()));
+    ASSERT_TRUE(invoke("calc_reduced_attn_scores",
+                       tuple(get<0>(qkv), get<1>(qkv), input(FULMEN_FLOAT32, given).data(),
+                             sums.data(), return_softmax ? terms.data() : kNull),
+                       tuple(2, 19, 37, 4, 2, 64, 0.125F, return_softmax, true, 0, kNull),
+                       tuple(row(), k, 0, 64, 64, 0, 19 * row(), 37 * k, 0)))
+        << error();
+    expect_close("reduced_scores", sums.values(), exact, 1.0 / 256);
+  }
+  expect_close("softmax", terms.values(), exact_terms, 1.0 / 256);
 }
 
 TEST_F(Paddle2, BiasAndMaskWithTheTwoCallProtocol) {
