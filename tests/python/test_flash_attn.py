@@ -218,6 +218,28 @@ def test_backward_gives_a_shards_share_and_takes_either_infinity(device, empty):
     assert_gradients(gradients[1:3], (dk[:, 5:], dv[:, 5:]))
 
 
+@pytest.mark.parametrize(("entries", "most_keys"), [(9, 9), (200, 9), (9, 200)])
+def test_dropout_shows_its_pattern_over_pages(entries, most_keys):
+    q, k, v = leaves = inputs("cpu", (18,), (21,))
+    cu_q, cu_k, most_queries, _ = packing("cpu")
+    table = (20 - cu_k[:-1, None] - torch.arange(entries)).int()
+    pools = k.flip(0)[:, None], v.flip(0)[:, None]
+
+    out, _, weights = flash_attn.flash_attn_varlen_func(
+        q, *pools, cu_q, cu_k, most_queries, most_keys, 0.25, return_attn_probs=True,
+        block_table=table,
+    )  # fmt: skip
+
+    assert weights.shape == (4, HEADS, 128, 128 if most_keys == 9 else 256)
+    assert 0.15 < (weights < 0).sum() / (weights != 0).sum() < 0.35
+    exact_out, _ = exact_packed(exact(*leaves), multipliers=(weights > 0).double() / 0.75)
+    assert_close("out", out, exact_out, out.dtype)
+    first = formula.sequence(q[: cu_q[1]].double(), k[: cu_k[1]].double(), v[: cu_k[1]].double())[2]
+    assert_close("weights", weights[0, :, : cu_q[1], : cu_k[1]].abs(), first, out.dtype)
+    with pytest.raises(NotImplementedError, match="no backward pass with a KV cache"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("has_used", [False, True])
 def test_varlen_keys_with_pages_padding_and_used_lengths(paged, has_used):

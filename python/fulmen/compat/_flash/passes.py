@@ -25,12 +25,9 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
     if torch._C._is_any_autocast_enabled() and _is_autocast(c):
         with _without_autocast(c):
             return attend(c, with_lse, out)
-    leaves = []
-    if torch.is_grad_enabled():
-        given = (c.q, c.k, c.v, c.qv, c.k_new, c.v_new, c.rotary_cos, c.rotary_sin, *c.descales)
-        leaves = [x for x in given if x is not None and x.requires_grad]
+    leaves = _leaves(c)
     if leaves and (needs_cache(c) or c.k.dtype in _EIGHT_BIT or out is not None):
-        return _Inference.apply((c, with_lse, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
+        return _Inference.apply(attend, (c, with_lse, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
     if not leaves and c.k.ndim == 4 and not c.seqused_k is c.leftpad_k is None:
         c.is_cache = True  # Unlike packed keys, a cache may have any stride between its rows.
 
@@ -57,8 +54,8 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
 
 def attend_with_weights(c: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor, Any, Tensor]:
     """Return what `attend` does, and S_dmask."""
-    if needs_cache(c):
-        raise NotImplementedError("The attention weights are not returned for a paged cache.")
+    if needs_cache(c) and (leaves := _leaves(c)):
+        return _Inference.apply(attend_with_weights, (c, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
     layout = Layout(c, with_bounds=True)
     with _without_autocast(c):
         made, lse, seed, weights = fulmen.attention(
@@ -71,7 +68,7 @@ def attend_with_weights(c: Call, out: Tensor | None = None) -> tuple[Tensor, Ten
         )
     made = _into("out", out, layout.restore_queries(made))
     lse = statistics.to_original_lse(c, layout.restore_rows(lse))
-    return made, lse, seed, statistics.signed_weights(c, weights, seed)
+    return made, lse, seed, statistics.signed_weights(c, weights[..., : c.most_keys], seed)
 
 
 def backward(
@@ -120,8 +117,8 @@ class _Inference(torch.autograd.Function):
     """The originals take tensors that require gradients here, so only a backward pass may fail."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: Any, *leaves: Tensor) -> tuple[Tensor, Any, Any]:
-        results = attend(*arguments)
+    def forward(ctx: Any, function: Any, arguments: Any, *leaves: Tensor) -> Any:
+        results = function(*arguments)
         ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
         return results
 
@@ -130,6 +127,13 @@ class _Inference(torch.autograd.Function):
         raise NotImplementedError(
             "FlashAttention has no backward pass with a KV cache, 8-bit inputs or a given output."
         )
+
+
+def _leaves(c: Call) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    given = (c.q, c.k, c.v, c.qv, c.k_new, c.v_new, c.rotary_cos, c.rotary_sin, *c.descales)
+    return [x for x in given if x is not None and x.requires_grad]
 
 
 def _is_autocast(c: Call) -> bool:
