@@ -218,11 +218,12 @@ def test_backward_gives_a_shards_share_and_takes_either_infinity(device, empty):
     assert_gradients(gradients[1:3], (dk[:, 5:], dv[:, 5:]))
 
 
+@on_cpu_and_gpu
 @pytest.mark.parametrize(("entries", "most_keys"), [(9, 9), (200, 9), (9, 200)])
-def test_dropout_shows_its_pattern_over_pages(entries, most_keys):
-    q, k, v = leaves = inputs("cpu", (18,), (21,))
-    cu_q, cu_k, most_queries, _ = packing("cpu")
-    table = (20 - cu_k[:-1, None] - torch.arange(entries)).int()
+def test_dropout_shows_its_pattern_over_pages(device, entries, most_keys):
+    q, k, v = leaves = inputs(device, (18,), (21,))
+    cu_q, cu_k, most_queries, _ = packing(device)
+    table = (20 - cu_k[:-1, None] - torch.arange(entries, device=device)).int()
     pools = k.flip(0)[:, None], v.flip(0)[:, None]
 
     out, _, weights = flash_attn.flash_attn_varlen_func(
@@ -232,10 +233,12 @@ def test_dropout_shows_its_pattern_over_pages(entries, most_keys):
 
     assert weights.shape == (4, HEADS, 128, 128 if most_keys == 9 else 256)
     assert 0.15 < (weights < 0).sum() / (weights != 0).sum() < 0.35
-    exact_out, _ = exact_packed(exact(*leaves), multipliers=(weights > 0).double() / 0.75)
+    q, k, v = exact(*leaves)
+    exact_out, _ = exact_packed((q, k, v), multipliers=(weights.cpu() > 0).double() / 0.75)
     assert_close("out", out, exact_out, out.dtype)
-    first = formula.sequence(q[: cu_q[1]].double(), k[: cu_k[1]].double(), v[: cu_k[1]].double())[2]
-    assert_close("weights", weights[0, :, : cu_q[1], : cu_k[1]].abs(), first, out.dtype)
+    queries, keys = int(cu_q[1]), int(cu_k[1])
+    first = formula.sequence(q[:queries], k[:keys], v[:keys])[2]
+    assert_close("weights", weights[0, :, :queries, :keys].abs(), first, out.dtype)
     with pytest.raises(NotImplementedError, match="no backward pass with a KV cache"):
         out.sum().backward()
 

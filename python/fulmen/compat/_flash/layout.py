@@ -51,9 +51,7 @@ class Layout:
         elif is_packed:
             packing = _packed_keys(c)
         if with_bounds:
-            packing["max_q_length"] = c.most_queries
-            if not self.is_cached:
-                packing["max_k_length"] = c.most_keys
+            packing |= {"max_q_length": c.most_queries, "max_k_length": c.most_keys}
         if is_packed:
             offsets = _row_offsets(c.q) if c.cu_seqlens_q is None else c.cu_seqlens_q
             self.options["sequences"] = fulmen.Sequences(offsets, q_lengths=c.seqused_q, **packing)

@@ -84,5 +84,4 @@ def signed_weights(c: Call, weights: Tensor, seed: Tensor | None) -> Tensor:
     if seed is not None:
         kept = fulmen.dropout_pattern(fulmen.Dropout(c.dropout_p, seed=seed), weights.shape)
         weights = weights.where(kept, -weights)
-    keys = c.most_keys + -c.most_keys % _TILE  # A table of pages may have room for fewer.
-    return pad(weights, (0, keys - weights.shape[3], 0, -weights.shape[2] % _TILE))
+    return pad(weights, (0, -weights.shape[3] % _TILE, 0, -weights.shape[2] % _TILE))
