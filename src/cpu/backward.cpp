@@ -46,24 +46,36 @@ RowTerms read_statistics(const Job& job, const QueryTile& queries, int32_t row) 
   return std::isinf(lse) ? RowTerms{} : RowTerms{lse, 1, 0};
 }
 
+void keep_what_bf16_drops(const Kernels& kernels, float* row, int32_t dim) {
+  std::array<float, kMaxHeadDim> rounded;
+  round_to(FULMEN_BFLOAT16, kernels, row, dim, rounded.data());
+  for (int32_t d = 0; d < dim; ++d) row[d] -= rounded[d];
+}
+
 // Adds to delta the dot products of up to a vector's worth of rows. They are summed as dp is, so
 // the two cancel exactly where one key has all the weight.
 void find_deltas(const Kernels& kernels, const Scratch& scratch, const RowList& out,
                  const RowList& dout, Span rows, int32_t dim, RowTerms* terms) {
-  const Span vector{0, kernels.lanes};
-  const int32_t words = dot_words(kernels, dim);
   const Matrix left = scratch.dout.values();
-  out.load_for_dots(kernels, scratch.staging, rows);
-  dout.load_for_dots(kernels, left, rows);
-  clear(scratch.staging, {rows.size(), kernels.lanes}, words);
-  clear(left, {rows.size(), kernels.lanes}, words);
+  const auto load_both = [&](const Kernels& form) {
+    out.load_for_dots(form, scratch.staging, rows);
+    dout.load_for_dots(form, left, rows);
+    clear(scratch.staging, {rows.size(), kernels.lanes}, dot_words(form, dim));
+    clear(left, {rows.size(), kernels.lanes}, dot_words(form, dim));
+  };
+  load_both(kernels);
   if (kernels.pairs != nullptr) {
-    const Matrix right = scratch.v_panels[vector];
-    kernels.transpose(scratch.staging, kernels.lanes, words, right);
+    const Matrix right = scratch.v_panels[{0, kernels.lanes}];
+    kernels.transpose(scratch.staging, kernels.lanes, dot_words(kernels, dim), right);
     find_dots(kernels, {scratch.ds, left, right, rows.size(), kernels.lanes, dim});
     for (int32_t row = 0; row < rows.size(); ++row) terms[row].delta += scratch.ds.row(row)[row];
-    return;
+    if (out.front().dtype == FULMEN_BFLOAT16) return;
+    load_both(*kernels.unpaired);
+    for (int32_t row = 0; row < rows.size(); ++row) {
+      keep_what_bf16_drops(kernels, scratch.staging.row(row), dim);
+    }
   }
+  const int32_t words = round_up(dim, kernels.lanes);
   for (int32_t column = 0; column < words; column += kRun) {
     std::array<float, kLineFloats> dots;
     kernels.dot_rows(scratch.staging.from(0, column), left.from(0, column),

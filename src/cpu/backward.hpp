@@ -56,8 +56,8 @@ struct Scratch {
         ds(arena.matrix(tiling.rows, tiling.keys)),
         staging(arena.matrix(panel, std::max(qk_columns(problem), problem.v_dim))),
         p(arena.matrix(tiling.rows, needs_windows(problem) ? tiling.keys : panel)),
-        cap_derivative(problem.softcap != 0 ? arena.matrix(Window::kStrip, tiling.keys)
-                                            : Matrix{}) {}
+        cap_derivative(problem.softcap != 0 ? arena.matrix(Window::kStrip, tiling.keys) : Matrix{}),
+        wishes(arena, 3 * tiling.rows) {}
 
   int32_t panel;
   Panels k_panels;
@@ -72,6 +72,7 @@ struct Scratch {
   Matrix staging;
   Matrix p;
   Matrix cap_derivative;
+  Wishes wishes;
 };
 
 // Writes a block's dk and dv, and takes its turns at dq.

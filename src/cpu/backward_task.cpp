@@ -68,7 +68,7 @@ class Task {
     return kNone;
   }
 
-  void load_keys() {
+  FULMEN_NOINLINE void load_keys() {
     const RowList k(job_.inputs.k, block_, keys_);
     const RowList v(job_.inputs.v, block_, keys_);
     scratch_.k.load(k);
@@ -76,6 +76,16 @@ class Task {
       scratch_.k_panels.load(k, panel, scratch_.staging);
       scratch_.v_panels.load(v, panel, scratch_.staging);
     });
+  }
+
+  FULMEN_NOINLINE void load_rows(const QueryTile& queries, int64_t next) {
+    scratch_.q.load(RowList(job_.inputs.q, queries, true));
+    scratch_.dout.load(RowList(job_.inputs.dout, queries, true));
+    scratch_.wishes.clear();
+    if (next == kNone) return;
+    const QueryTile coming = queries_of(next);
+    scratch_.wishes.add(RowList(job_.inputs.q, coming, true));
+    scratch_.wishes.add(RowList(job_.inputs.dout, coming, true));
   }
 
   void visit(int64_t index, int64_t next) {
@@ -86,15 +96,7 @@ class Task {
     for (int32_t row = 0; row < tile.count; ++row) {
       if (terms[row].factor == 0) queries.set_keys(row, {});
     }
-    scratch_.q.load(RowList(job_.inputs.q, queries, true));
-    scratch_.dout.load(RowList(job_.inputs.dout, queries, true));
-
-    wishes_.clear();
-    if (next != kNone) {
-      const QueryTile coming = queries_of(next);
-      wishes_.add(RowList(job_.inputs.q, coming, true));
-      wishes_.add(RowList(job_.inputs.dout, coming, true));
-    }
+    load_rows(queries, next);
 
     const RowList sums(keys_.covers(ledger.keys) ? job_.dq : job_.dq_sums, queries, false);
     if (needs_windows(problem_)) {
@@ -131,7 +133,8 @@ class Task {
           is_paired_ ? Matrix{scratch_.dp.data, panel.size()} : ds.from(rows.begin, 0);
       const Sight sight =
           queries.sight(rows.begin, keys_of(panel).begin, queries.keys_of_all(rows));
-      const Scores scores{p, rows.size(), panel.size(), problem_.scale, sight, wishes_.lookahead()};
+      const Scores scores{
+          p, rows.size(), panel.size(), problem_.scale, sight, scratch_.wishes.lookahead()};
       find_scores(p, dp, rows, panel);
       if (is_paired_) {
         kernels_.pairs->differentiate(scores, terms + rows.begin, dp, ds.from(rows.begin, 0));
@@ -146,7 +149,8 @@ class Task {
   }
 
   // The block is one window. Its terms are applied to whole rows, between the panels' products.
-  void visit_window(const QueryTile& queries, const RowTerms* terms, const RowList& sums) {
+  FULMEN_NOINLINE void visit_window(const QueryTile& queries, const RowTerms* terms,
+                                    const RowList& sums) {
     Window window(job_.extras, queries);
     const Span seen = window.open(keys_);
     const Span all_rows = from_run(kernels_, window.rows_of(seen));
@@ -196,7 +200,7 @@ class Task {
                  .rows = rows.size(),
                  .columns = panel.size(),
                  .depth = dim,
-                 .lookahead = wishes_.lookahead()},
+                 .lookahead = scratch_.wishes.lookahead()},
                 run);
     };
     dots(s, scratch_.q.values(), scratch_.k_panels, problem_.qk_dim, problem_.qk_dim);
@@ -212,7 +216,7 @@ class Task {
                        .count = panel.size(),
                        .queries = Product::Queries::kAlongDepth,
                        .sight = sight,
-                       .lookahead = wishes_.lookahead(),
+                       .lookahead = scratch_.wishes.lookahead(),
                        .is_paired = is_paired_});
     };
     add(scratch_.dv_panels, scratch_.dout, p);
@@ -222,19 +226,19 @@ class Task {
   // dq = ds k, in place of q.
   void find_dq(Span rows, Span columns, const RowList& sums, const Sight* sight) {
     // Not sooner, because the block before this one may have been writing them.
-    wishes_.add(sums);
+    scratch_.wishes.add(sums);
     scratch_.k.add_up({.c = dq_.from(rows.begin, 0),
                        .weights = ds_from(columns.begin).from(rows.begin, 0),
                        .rows = columns,
                        .count = rows.size(),
                        .queries = Product::Queries::kAlongRows,
                        .sight = sight,
-                       .lookahead = wishes_.lookahead(),
+                       .lookahead = scratch_.wishes.lookahead(),
                        .is_paired = is_paired_,
                        .accumulate = false});
   }
 
-  void store(const Panels& gradient, const Tensor& tensor) const {
+  FULMEN_NOINLINE void store(const Panels& gradient, const Tensor& tensor) const {
     const RowList rows(tensor, block_, keys_);
     Panels::for_each(kernels_, block_.count, [&](Span panel) {
       gradient.unpack(panel, scratch_.staging);
@@ -252,7 +256,6 @@ class Task {
   Tile block_;
   Span keys_;
   Scratch scratch_;
-  Wishes wishes_;
   // Whether p and ds are rounded to bf16 pairs as they are found.
   bool is_paired_ = kernels_.pairs != nullptr && !needs_windows(problem_);
   Matrix dq_ = scratch_.q.values();

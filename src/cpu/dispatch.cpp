@@ -73,7 +73,7 @@ void add_avx512(std::vector<const Kernels*>& found) {
 #endif
 
 // Linux lets a process use AMX once it has asked, unless a signal stack lacks room for the tiles.
-// From then on it refuses such stacks, so only problems that need AMX ask. The first answer stands,
+// From then on it refuses such stacks, so only problems in bf16 ask. The first answer stands,
 // which keeps both passes on one set. Returns 0 or an errno.
 int enable([[maybe_unused]] const Kernels& kernels) {
 #ifdef __x86_64__

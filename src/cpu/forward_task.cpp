@@ -28,6 +28,7 @@ struct Scratch {
           problem.v_dim, problem.v_dim, std::max(panel, Window::kStrip)),
         s(arena.matrix(std::max({panel, few, Window::kStrip}), tiling.keys)),
         softmax{arena.floats(rows), arena.floats(rows), arena.floats(rows)},
+        wishes(arena, 2 * tiling.keys + rows),
         partials(
             arena.floats(tiling.shares || tiling.splits == 1
                              ? 0
@@ -46,6 +47,7 @@ struct Scratch {
   Summands v;
   Matrix s;
   Softmax softmax;
+  Wishes wishes;
   float* partials;  // For a task that takes all the splits of its tile.
 };
 
@@ -116,7 +118,7 @@ class Task {
   }
 
   // Queries lie along the lanes: s^T = k q^T and o^T += v^T p^T, so k and v are only copied.
-  void attend_panels(int32_t split) {
+  FULMEN_NOINLINE void attend_panels(int32_t split) {
     struct Panel {
       Span rows;
       Span any;
@@ -133,7 +135,7 @@ class Task {
 
     const RowList out(job_.out, queries_, false);
     const Span mine = keys_of_split(split);
-    Wishes wishes;
+    Wishes& wishes = scratch_.wishes;
     for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
       const Span tile = tile_at(first, mine);
       rows_of(job_.inputs.k, tile).load_for_dots(kernels_, scratch_.k);
@@ -177,7 +179,7 @@ class Task {
   }
 
   // Keys lie along the lanes: s = q k^T and o += p v. The scores have the same bits either way.
-  void attend_few_rows(int32_t split) {
+  FULMEN_NOINLINE void attend_few_rows(int32_t split) {
     const Span rows{0, queries_.count()};
     const Span all = queries_.keys_of_all(rows);
     const Tile& tile = queries_.tile();
@@ -185,8 +187,8 @@ class Task {
     clear(scratch_.o, rows, round_up(problem_.v_dim, kernels_.lanes));
 
     const Span mine = keys_of_split(split);
-    for (int32_t first = mine.begin; first < mine.end; first += job_.tiling.keys) {
-      const Span keys = tile_at(first, mine);
+    for (int32_t first = mine.begin; first < mine.end; first += kWindow) {
+      const Span keys = window_at(first, mine);
       const Matrix s{scratch_.s.data, round_up(keys.size(), kernels_.lanes)};
       const RowList v = rows_of(job_.inputs.v, keys);
       kernels_.dot_keys(scratch_.q, rows_of(job_.inputs.k, keys).stream(tile), v.stream(tile), s);
@@ -195,7 +197,7 @@ class Task {
           scratch_.softmax);
       shrink_outputs(rows);
       if (all.covers(keys)) {
-        const RowList next = rows_of(job_.inputs.k, tile_at(keys.end, mine));
+        const RowList next = rows_of(job_.inputs.k, window_at(keys.end, mine));
         kernels_.add_values(s, v.stream(tile), next.stream(tile), scratch_.o);
         continue;
       }
@@ -221,7 +223,7 @@ class Task {
   }
 
   // Keys lie along the lanes here too, as they do in a mask or a bias.
-  void attend_windows(int32_t split, bool in_place) {
+  FULMEN_NOINLINE void attend_windows(int32_t split, bool in_place) {
     const Span rows{0, queries_.count()};
     RowList(job_.inputs.q, queries_, true).load_for_dots(kernels_, scratch_.q);
     clear(scratch_.o, rows, round_up(problem_.v_dim, kernels_.lanes));
@@ -246,7 +248,7 @@ class Task {
     deliver(RowList(job_.out, queries_, false), rows, split);
   }
 
-  void attend_in_place(const Window& window, Span columns, Span next) {
+  FULMEN_NOINLINE void attend_in_place(const Window& window, Span columns, Span next) {
     const Span rows{0, queries_.count()};
     const Matrix s = scratch_.s.from(0, columns.begin);
     const RowList k = rows_of(job_.inputs.k, window.keys_of(columns));
@@ -262,11 +264,12 @@ class Task {
     }
   }
 
-  void attend_strips(const Window& window, Span loaded, Span next) {
+  FULMEN_NOINLINE void attend_strips(const Window& window, Span loaded, Span next) {
     const Span keys = window.keys_of(loaded);
     scratch_.k_columns.load(rows_of(job_.inputs.k, keys), loaded, scratch_.k);
     scratch_.v.load(rows_of(job_.inputs.v, keys), loaded.begin);
-    Wishes wishes;
+    Wishes& wishes = scratch_.wishes;
+    wishes.clear();
     wishes.add(rows_of(job_.inputs.k, next));
     wishes.add(rows_of(job_.inputs.v, next));
     window.for_each_strip([&](Span rows, Span columns) {
@@ -322,6 +325,11 @@ class Task {
 
   Span tile_at(int32_t first, Span keys) const {
     return intersect({first, first + job_.tiling.keys}, keys);
+  }
+
+  // Streams are prefetched by windows, so they are no longer, whatever the tiles are.
+  static Span window_at(int32_t first, Span keys) {
+    return intersect({first, first + kWindow}, keys);
   }
 
   RowList rows_of(const Tensor& tensor, Span keys) const { return {tensor, queries_.tile(), keys}; }

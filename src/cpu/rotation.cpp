@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "cpu/tiles.hpp"
+
 namespace fulmen::cpu {
 
 void Rotation::apply(const Kernels& kernels, float* row, Span columns, int64_t position) const {
@@ -22,13 +24,7 @@ void Rotation::apply(const Kernels& kernels, float* row, Span columns, int64_t p
     b = a * sin[pair] + b * cos[pair];
     a = turned;
   }
-  if (dtype_ == FULMEN_FLOAT32) return;
-
-  std::array<uint16_t, kMaxHeadDim> halves;
-  auto* start = reinterpret_cast<std::byte*>(halves.data());
-  const Rows rounded{&start, 1, dtype_, columns.size(), 1};
-  kernels.store({row, 0}, nullptr, rounded);
-  kernels.load(rounded, {row, 0});
+  if (dtype_ != FULMEN_FLOAT32) round_to(dtype_, kernels, row, columns.size(), row);
 }
 
 }  // namespace fulmen::cpu

@@ -114,15 +114,19 @@ void RowList::rotate(const Kernels& kernels, Matrix to, Span rows) const {
   }
 }
 
+Wishes::Wishes(Arena& arena, int32_t rows)
+    : rows_(reinterpret_cast<Lookahead::Row*>(
+          arena.floats(rows * int64_t{sizeof(Lookahead::Row) / sizeof(float)}))) {}
+
 void Wishes::add(const RowList& list) {
   const Rows rows = list.front();
   if (rows.stride != 1) return;
-  size_t count = lookahead_.end - rows_.data();
+  size_t count = lookahead_.end - rows_;
   for (int32_t i = 0; i < rows.count; ++i) {
     if (rows.starts[i] != nullptr)
       rows_[count++] = {rows.starts[i], rows.dim * element_bytes(rows.dtype)};
   }
-  lookahead_.end = rows_.data() + count;
+  lookahead_.end = rows_ + count;
 }
 
 QueryTile::QueryTile(const Problem& problem, const fulmen_arguments& arguments, const Tile& tile)
@@ -218,6 +222,14 @@ void Panels::unpack(Span panel, Matrix to) const {
 
 void clear(Matrix matrix, Span rows, int32_t columns) {
   for (int32_t i = rows.begin; i < rows.end; ++i) std::fill_n(matrix.row(i), columns, 0.0F);
+}
+
+void round_to(int32_t dtype, const Kernels& kernels, float* from, int32_t dim, float* to) {
+  std::array<uint16_t, kMaxHeadDim> halves;
+  auto* start = reinterpret_cast<std::byte*>(halves.data());
+  const Rows rounded{&start, 1, dtype, dim, 1};
+  kernels.store({from, 0}, nullptr, rounded);
+  kernels.load(rounded, {to, 0});
 }
 
 int32_t rows_per_tile(const Problem& problem, int32_t most) {

@@ -12,7 +12,9 @@
 
 namespace fulmen::cpu {
 
-constexpr int32_t kMaxTile = 512;  // Rows or keys.
+// Rows or keys. Lists of this length lie on the stack, and inlining would add up those of all a
+// task's steps, so some steps are FULMEN_NOINLINE.
+constexpr int32_t kMaxTile = 512;
 constexpr int32_t kLineFloats = 16;
 
 // dp and delta nearly cancel, so both are summed in runs of this many terms: one long run of equal
@@ -126,6 +128,7 @@ inline int32_t dot_words(const Kernels& kernels, int32_t dim) {
 // `run`.
 void find_dots(const Kernels& kernels, Product product, int32_t run = kMaxHeadDim);
 
+class Arena;
 class QueryTile;
 
 // Where some rows of a tensor start.
@@ -190,18 +193,16 @@ class RowList {
 // The rows that a task's products should ask for.
 class Wishes {
  public:
-  Wishes() { clear(); }
-  Wishes(const Wishes&) = delete;
-  Wishes& operator=(const Wishes&) = delete;
+  // For this many rows between calls of clear().
+  Wishes(Arena& arena, int32_t rows);
 
-  void clear() { lookahead_ = {rows_.data(), rows_.data()}; }
-  // At most three times between calls of clear().
+  void clear() { lookahead_ = {rows_, rows_}; }
   void add(const RowList& list);
   Lookahead* lookahead() { return &lookahead_; }
 
  private:
-  std::array<Lookahead::Row, size_t{3} * kMaxTile> rows_;
-  Lookahead lookahead_{};
+  Lookahead::Row* rows_;
+  Lookahead lookahead_{rows_, rows_};
 };
 
 // A tile of rows, and the keys that each of them sees.
@@ -317,6 +318,9 @@ class Panels {
 
 // Sets the first `columns` of these rows to zero.
 void clear(Matrix matrix, Span rows, int32_t columns);
+
+// Rounds one row to a type of 16 bits, in place or not, and pads it to whole vectors.
+void round_to(int32_t dtype, const Kernels& kernels, float* from, int32_t dim, float* to);
 
 // `most` rows, or as many as hold whole groups of heads, or all that a segment can have.
 int32_t rows_per_tile(const Problem& problem, int32_t most);

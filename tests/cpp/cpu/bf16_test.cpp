@@ -53,6 +53,21 @@ TEST_P(EveryIsa, AnInfiniteValueReachesOnlyTheRowsThatSeeIt) {
   }
 }
 
+// Half of the values are 256 and half 258. bf16 lacks their mean, and any other would leave dq > 0.
+TEST_P(EveryIsa, TheGradientUsesEveryDigitOfAnOutputInFp32) {
+  Case c = kSmall;
+  c.keys = 32;
+  c.out_dtype = FULMEN_FLOAT32;
+  Attention attention(c);
+  attention.q.fill([](Index) { return 0.0; });
+  attention.k.fill([](Index) { return 1.0; });
+  attention.v.fill([](Index i) { return 256.0 + 2 * (i[1] % 2); });
+  attention.dout.fill([](Index) { return 1.0; });
+  attention.run_both();
+  EXPECT_EQ(attention.first_channel(), Values(c.queries, 257));
+  EXPECT_EQ(attention.dq.values(), Values(attention.dq.values().size(), 0));
+}
+
 TEST(CpuAmx, IsTheDefaultAndLeavesTheTilesFree) {
   if (!has_amx()) GTEST_SKIP() << "this processor has no AMX";
   EXPECT_EQ(kernel_of(kSmall), "amx forward, 1 thread");

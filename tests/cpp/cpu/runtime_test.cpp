@@ -1,4 +1,5 @@
 // Threads, processes, memory and the choice of instruction set.
+#include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -49,6 +50,30 @@ TEST_P(EveryIsa, BothPassesRepeatBitForBitOnAnyThreads) {
     EXPECT_EQ(results_of(c, 4, last_worker_first), alone);
     EXPECT_EQ(results_of(c, 4, thread_for_each), alone);
   }
+}
+
+// That is musl's default. An overflow meets the guard, and ends the test.
+TEST_P(EveryIsa, BothPassesFitAStackOf128KiB) {
+  const auto run_each = [](void*) -> void* {
+    for (const auto [dtype, queries] : paths(2)) {
+      Case c{.dtype = dtype, .queries = queries, .keys = 40, .threads = 1};
+      Attention(c).run_both();
+      c.softcap = 3;
+      c.weights.dtype = FULMEN_FLOAT32;
+      Attention attention(c);
+      attention.run_both();
+      EXPECT_TRUE(matches_reference(attention));
+    }
+    return nullptr;
+  };
+  pthread_attr_t attributes;
+  ASSERT_EQ(pthread_attr_init(&attributes), 0);
+  ASSERT_EQ(pthread_attr_setstacksize(&attributes, 128 << 10), 0);
+  ASSERT_EQ(pthread_attr_setguardsize(&attributes, 256 << 10), 0);
+  pthread_t thread{};
+  ASSERT_EQ(pthread_create(&thread, &attributes, run_each, nullptr), 0);
+  pthread_join(thread, nullptr);
+  pthread_attr_destroy(&attributes);
 }
 
 // Holes in the mask make blocks pass over turns at dq, and several tasks share each of the sums.
