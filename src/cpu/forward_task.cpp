@@ -83,7 +83,7 @@ class Task {
   }
 
   // Joins the splits of each row, in order.
-  void merge() {
+  FULMEN_NOINLINE void merge() {
     const RowList out(job_.out, queries_, false);
     for (int32_t row = 0; row < queries_.count(); ++row) {
       float max = -kInfinity;

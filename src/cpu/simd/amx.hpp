@@ -110,7 +110,7 @@ class TileUnit {
   }
 
   static inline thread_local bool is_held_ = false;
-  Floats tiles_[kTiles][kTileRows]{};
+  static inline thread_local Floats tiles_[kTiles][kTileRows];
 };
 
 #endif

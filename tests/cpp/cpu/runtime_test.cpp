@@ -52,28 +52,36 @@ TEST_P(EveryIsa, BothPassesRepeatBitForBitOnAnyThreads) {
   }
 }
 
-// That is musl's default. An overflow meets the guard, and ends the test.
-TEST_P(EveryIsa, BothPassesFitAStackOf128KiB) {
-  const auto run_each = [](void*) -> void* {
-    for (const auto [dtype, queries] : paths(2)) {
-      Case c{.dtype = dtype, .queries = queries, .keys = 40, .threads = 1};
-      Attention(c).run_both();
-      c.softcap = 3;
-      c.weights.dtype = FULMEN_FLOAT32;
-      Attention attention(c);
-      attention.run_both();
-      EXPECT_TRUE(matches_reference(attention));
-    }
-    return nullptr;
-  };
+// An overflow meets the guard, which is larger than any frame, and ends the process.
+void run_both_on_a_stack_of(size_t bytes, Attention& attention) {
   pthread_attr_t attributes;
   ASSERT_EQ(pthread_attr_init(&attributes), 0);
-  ASSERT_EQ(pthread_attr_setstacksize(&attributes, 128 << 10), 0);
-  ASSERT_EQ(pthread_attr_setguardsize(&attributes, 256 << 10), 0);
+  ASSERT_EQ(pthread_attr_setstacksize(&attributes, bytes), 0);
+  ASSERT_EQ(pthread_attr_setguardsize(&attributes, 2 * bytes), 0);
+  const auto run_both = [](void* argument) -> void* {
+    static_cast<Attention*>(argument)->run_both();
+    return nullptr;
+  };
   pthread_t thread{};
-  ASSERT_EQ(pthread_create(&thread, &attributes, run_each, nullptr), 0);
+  ASSERT_EQ(pthread_create(&thread, &attributes, run_both, &attention), 0);
   pthread_join(thread, nullptr);
   pthread_attr_destroy(&attributes);
+}
+
+// That is musl's default.
+TEST_P(EveryIsa, BothPassesFitAStackOf128KiB) {
+  for (const auto [dtype, queries] : paths(2)) {
+    for (const float softcap : {0.0F, 3.0F}) {
+      Attention attention({.dtype = dtype,
+                           .queries = queries,
+                           .keys = 40,
+                           .threads = 1,
+                           .softcap = softcap,
+                           .weights = {FULMEN_FLOAT32}});
+      run_both_on_a_stack_of(128 << 10, attention);
+      EXPECT_TRUE(matches_reference(attention));
+    }
+  }
 }
 
 // Holes in the mask make blocks pass over turns at dq, and several tasks share each of the sums.
