@@ -30,6 +30,10 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   if (may_pair(problem, kernels) && blocks(2 * keys) >= kEnough) keys *= 2;
   if (needs_windows(problem)) keys = kWindow;
   if (blocks(keys) < kEnough) keys = 64;
+  // A block of a few last keys would copy as much as any other, so the others take those.
+  if (!needs_windows(problem) && problem.keys > keys && problem.keys % keys <= keys / 4) {
+    keys = std::min(kMaxTile, round_up(ceil_div(problem.keys, problem.keys / keys), kPairedRun));
+  }
   return {rows_per_tile(problem, 128), round_up(clamp(problem.keys, 1, keys), kLineFloats)};
 }
 

@@ -84,14 +84,17 @@ FULMEN_INLINE int32_t contiguous_part(const Rows& rows) {
   return rows.stride == 1 ? rows.dim / kLanes * kLanes : 0;
 }
 
-// Elements d and on of row i, `offset` bytes further on, one at a time. What lies outside the rows
-// reads as zero.
+// Elements d and on of row i, `offset` bytes further on. What lies outside the rows reads as zero.
 template <class Type>
 __attribute__((noinline)) Floats gather(const Rows& rows, int32_t i, int32_t d,
                                         int64_t offset = 0) {
   using Element = typename Type::Element;
   if (i >= rows.count || rows.starts[i] == nullptr) return Floats{};
   const auto* row = reinterpret_cast<const Element*>(rows.starts[i] + offset);
+  if (rows.stride == 1 && rows.dim - d < kLanes) {
+    const Floats last = read_first(row + d, (rows.dim - d) * sizeof(Element));
+    return Type::decode(read<typename Type::Vector>(&last));
+  }
   Element elements[kLanes] = {};
   for (int32_t lane = 0; lane < lesser(kLanes, rows.dim - d); ++lane) {
     elements[lane] = row[(d + lane) * rows.stride];
@@ -147,6 +150,12 @@ void store_as(Matrix from, const float* divisors, const Rows& to) {
     };
     int32_t d = 0;
     for (; d < contiguous; d += kLanes) write(row + d, get(d));
+    if (d < rows.dim && rows.stride == 1) {
+      Floats last{};
+      write(&last, get(d));
+      write_first(row + d, (rows.dim - d) * sizeof(Element), last);
+      continue;
+    }
     for (; d < rows.dim; d += kLanes) {
       Element scattered[kLanes];
       write(scattered, get(d));

@@ -68,6 +68,29 @@ FULMEN_INLINE To bits_as(From x) {
   return __builtin_bit_cast(To, x);
 }
 
+// These touch only the first `bytes` of a vector's memory, fewer than all. The rest reads as zeros.
+#if defined(FULMEN_CPU_AVX512)
+
+FULMEN_INLINE Floats read_first(const void* from, uint64_t bytes) {
+  return bits_as<Floats>(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from));
+}
+FULMEN_INLINE void write_first(void* to, uint64_t bytes, Floats x) {
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, bits_as<__m512i>(x));
+}
+
+#else
+
+FULMEN_INLINE Floats read_first(const void* from, uint64_t bytes) {
+  Floats x{};
+  __builtin_memcpy(&x, from, bytes);
+  return x;
+}
+FULMEN_INLINE void write_first(void* to, uint64_t bytes, Floats x) {
+  __builtin_memcpy(to, &x, bytes);
+}
+
+#endif
+
 // multiply_add(a, b, c) is a * b + c, rounded once where the hardware can.
 // at_least(floor, x) is the greater of the two, and NaN if x is. If only `floor` is, it is either.
 // to_fp16 rounds to the nearest, ties to even.

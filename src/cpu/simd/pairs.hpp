@@ -9,7 +9,6 @@ static_assert(2 * kLanes == kPairedRun);
 
 // pair_along(a, b) rounds the lanes of a and then of b to bf16, so neighbours share a word.
 // pair_across(a, b) gives each word the same lane of both.
-// read_first_halves() touches only `count` elements, less than a run, and pads them with zeros.
 #ifdef FULMEN_CPU_AVX512BF16
 
 FULMEN_INLINE Floats pair_along(Floats a, Floats b) {
@@ -20,9 +19,6 @@ FULMEN_INLINE Floats pair_across(Floats a, Floats b) {
   return bits_as<Floats>(
       _mm512_permutexvar_epi16(bits_as<__m512i>(order), bits_as<__m512i>(pair_along(a, b))));
 }
-FULMEN_INLINE Floats read_first_halves(const uint16_t* from, int32_t count) {
-  return bits_as<Floats>(_mm512_maskz_loadu_epi16((1U << count) - 1, from));
-}
 
 #else
 
@@ -32,11 +28,6 @@ FULMEN_INLINE Floats pair_along(Floats a, Floats b) {
 }
 FULMEN_INLINE Floats pair_across(Floats a, Floats b) {
   return bits_as<Floats>(widen(to_bf16(a)) | widen(to_bf16(b)) << 16);
-}
-FULMEN_INLINE Floats read_first_halves(const uint16_t* from, int32_t count) {
-  Floats x{};
-  __builtin_memcpy(&x, from, count * sizeof *from);
-  return x;
 }
 
 #endif
@@ -61,7 +52,8 @@ inline void load_pairs(const Rows& from, Matrix to) {
     for (int32_t d = 0; d < rows.dim; d += kPairedRun) {
       Floats x{};
       if (row != nullptr) {
-        x = d + kPairedRun <= rows.dim ? read(row + d) : read_first_halves(row + d, rows.dim - d);
+        x = d + kPairedRun <= rows.dim ? read(row + d)
+                                       : read_first(row + d, (rows.dim - d) * sizeof *row);
       }
       write(to.row(i) + d / 2, x);
     }
