@@ -61,6 +61,7 @@ class TileUnit {
 
 #else
 
+// Inlined, its vectors would take more of the stack than a task does.
 class TileUnit {
  public:
   TileUnit() {
@@ -73,7 +74,7 @@ class TileUnit {
     for (Floats& row : tiles_[kTile]) row = Floats{};
   }
   template <int kTile>
-  void load(Matrix from) {
+  FULMEN_NOINLINE void load(Matrix from) {
     for (int i = 0; i < kTileRows; ++i) tiles_[kTile][i] = read(from.row(i));
   }
   template <int kTile>
@@ -81,7 +82,7 @@ class TileUnit {
     load<kTile>(from);
   }
   template <int kTile>
-  void store(Matrix to) {
+  FULMEN_NOINLINE void store(Matrix to) {
     for (int i = 0; i < kTileRows; ++i) write(to.row(i), tiles_[kTile][i]);
   }
   template <int kC, int kA, int kB>
@@ -96,7 +97,7 @@ class TileUnit {
     return bits_as<Floats>((bits & 0x7f800000U) == 0 ? Words{} : bits);
   }
   // The two halves of the pairs are summed apart.
-  static void multiply(Floats* c, const Floats* a, const Floats* b) {
+  static FULMEN_NOINLINE void multiply(Floats* c, const Floats* a, const Floats* b) {
     Floats right[2][kLanes];
     for (int t = 0; t < 2 * kLanes; ++t) right[t % 2][t / 2] = half(b[t / 2], t % 2);
     for (int i = 0; i < kTileRows; ++i) {

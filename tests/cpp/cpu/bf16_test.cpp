@@ -61,7 +61,7 @@ TEST_P(EveryIsa, TheGradientUsesEveryDigitOfAnOutputInFp32) {
   Attention attention(c);
   attention.q.fill([](Index) { return 0.0; });
   attention.k.fill([](Index) { return 1.0; });
-  attention.v.fill([](Index i) { return 256.0 + 2 * (i[1] % 2); });
+  attention.v.fill([](Index i) { return i[1] % 2 == 0 ? 256.0 : 258.0; });
   attention.dout.fill([](Index) { return 1.0; });
   attention.run_both();
   EXPECT_EQ(attention.first_channel(), Values(c.queries, 257));
