@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from fulmen import _core
 from fulmen._torch import dispatch
-from fulmen._torch.launch import new_words
+from fulmen._torch.launch import new_words, report_writes
 from fulmen._torch.tracing import PLAIN, is_traced, needs_dispatcher
 from fulmen._types import Array, Fields, Wanted
 
@@ -46,6 +46,7 @@ def attend_into(
     fields: Fields, with_lse: bool, out_dtype: torch.dtype | None
 ) -> tuple[Array, Array]:
     out, lse = fields.get("out"), fields.get("lse")
+    buffers = () if out is None and lse is None else ("out", "lse")
     q = fields["q"]
     if out is None:
         *shape, _ = q.shape
@@ -57,4 +58,5 @@ def attend_into(
         *batch, queries, heads, _ = q.shape
         lse = fields["lse"] = q.new_empty(*batch, heads, queries, dtype=torch.float32)
     _core.run(fields, False, get_num_threads(), new_words)
+    report_writes(fields, buffers)
     return out, lse

@@ -1,10 +1,11 @@
-"""Allocates each pass's results and runs it. Autograd and tracing see nothing of this."""
+"""Allocates each pass's results and runs it. Autograd and tracing record nothing of this."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fulmen import _core
 from fulmen._types import PARTS, TERMS, Fields, Results, Wanted
@@ -62,6 +63,13 @@ def new_words(like: Tensor, count: int) -> Tensor:
     return like.new_empty(count, dtype=torch.int32)
 
 
+def report_writes(fields: Fields, buffers: Sequence[str] = ()) -> None:
+    """Tells autograd that a pass has written to those of `buffers` that it had, and to a cache."""
+    names = buffers if fields.get("new_k") is None else (*buffers, "k", "k_tail", "v")
+    if written := [x for name in names if (x := fields.get(name)) is not None]:
+        increment_version(written)
+
+
 def _with_results(fields: Fields, results: Results) -> Fields:
     call = fields.copy()
     call["out"], call["lse"], call["row_max"], call["row_sum"], call["weights"] = results
@@ -71,6 +79,7 @@ def _with_results(fields: Fields, results: Results) -> Fields:
 def forward(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
     results = new_results(fields, wanted, for_backward)
     _core.run(_with_results(fields, results), False, torch.get_num_threads(), new_words)
+    report_writes(fields)
     return results
 
 
@@ -85,6 +94,7 @@ def _with_gradients(fields: Fields, gradients: Fields) -> Fields:
 def backward(fields: Fields, dtype: torch.dtype | None, terms: Sequence[str]) -> Fields:
     gradients = new_gradients(fields, dtype, terms)
     _core.run(_with_gradients(fields, gradients), True, torch.get_num_threads(), new_words)
+    report_writes(fields, ("dq", "dk", "dv"))
     return gradients
 
 
