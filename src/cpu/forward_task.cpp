@@ -131,7 +131,6 @@ class Task {
       panels[count++] = {rows, queries_.keys_of_any(rows), queries_.keys_of_all(rows)};
       scratch_.q_panels.load(q, rows, scratch_.k);
     });
-    scratch_.o_panels.clear(queries_.count());
 
     const RowList out(job_.out, queries_, false);
     const Span mine = keys_of_split(split);
@@ -168,12 +167,17 @@ class Task {
                            .sight = all.covers(keys) ? nullptr : &sight,
                            .lookahead = wishes.lookahead(),
                            .is_paired = true,
+                           .accumulate = first > std::max(mine.begin, any.begin),
                            .shrink = softmax.shrink});
       }
     }
 
     for (int32_t i = 0; i < count; ++i) {
-      scratch_.o_panels.unpack(panels[i].rows, scratch_.o);
+      if (intersect(panels[i].any, mine).empty()) {
+        clear(scratch_.o, {0, panels[i].rows.size()}, round_up(problem_.v_dim, kernels_.lanes));
+      } else {
+        scratch_.o_panels.unpack(panels[i].rows, scratch_.o);
+      }
       deliver(out, intersect(panels[i].rows, {0, queries_.count()}), split);
     }
   }

@@ -173,8 +173,8 @@ struct PairKernels {
   // Returns whether there were none.
   bool (*pair_values)(Matrix from, Span terms, int32_t columns, bool transpose, Matrix to);
 
-  // The depth counts words. It neither transposes a nor leaves out terms, and may round the rows of
-  // a and c up to a multiple of 16.
+  // The depth counts words, and is not 0. It neither transposes a nor leaves out terms, and may
+  // round the rows of a and c up to a multiple of 16.
   void (*multiply)(const Product& product);
   // Adds the terms that pair_values() left out. The values are its input, and a if that is
   // transposed and otherwise b. The weights are paired, and start `first` terms before them.

@@ -121,7 +121,7 @@ bool load_as(const Rows& from, Matrix to) {
   };
   for (int32_t i = 0; i < rows.count; ++i) {
     if (i + kRowsAhead < rows.count && rows.starts[i + kRowsAhead] != nullptr) {
-      prefetch(rows.starts[i + kRowsAhead], contiguous * sizeof(typename Type::Element));
+      prefetch<1>(rows.starts[i + kRowsAhead], contiguous * sizeof(typename Type::Element));
     }
     const std::byte* row = rows.starts[i];
     float* target = to.row(i);
@@ -144,9 +144,12 @@ void store_as(Matrix from, const float* divisors, const Rows& to) {
   for (int32_t i = 0; i < rows.count; ++i) {
     auto* row = reinterpret_cast<Element*>(rows.starts[i]);
     if (row == nullptr) continue;
+    const float inverse = divisors != nullptr ? 1 / divisors[i] : 1;
     const auto get = [&](int32_t d) {
       const Floats x = read(from.row(i) + d);
-      return Type::encode(divisors != nullptr ? x / divisors[i] : x);
+      if (divisors == nullptr) return Type::encode(x);
+      // Dividing is slow, and 16 bits are too few to show the inverse's error.
+      return Type::encode(sizeof(Element) == sizeof(float) ? x / divisors[i] : x * inverse);
     };
     int32_t d = 0;
     for (; d < contiguous; d += kLanes) write(row + d, get(d));

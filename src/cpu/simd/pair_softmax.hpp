@@ -6,23 +6,40 @@
 
 namespace fulmen::cpu::FULMEN_ISA {
 
+// A quicker pair_across(), which rounds ties up. It may lose a NaN, but the row's sum keeps that.
+FULMEN_INLINE Floats pair_weights(Floats a, Floats b) {
+  return pair_halves<1>(bits_as<Words>(a) + 0x8000U, bits_as<Words>(b) + 0x8000U);
+}
+
+// The weights of kKeys keys, all found before any is stored so that their steps overlap.
+template <int kKeys, int kVectors, class Weight>
+FULMEN_INLINE void store_weights(Matrix to, int32_t key, const Weight& weight) {
+  Floats p[kKeys + kKeys % 2][kVectors]{};
+  FULMEN_UNROLLED
+  for (int i = 0; i < kKeys; ++i) {
+    FULMEN_UNROLLED
+    for (int64_t j = 0; j < kVectors; ++j) p[i][j] = weight(key + i, j);
+  }
+  FULMEN_UNROLLED
+  for (int i = 0; i < kKeys; i += 2) {
+    FULMEN_UNROLLED
+    for (int64_t j = 0; j < kVectors; ++j) {
+      write(to.row((key + i) >> 1) + j * kLanes, pair_weights(p[i][j], p[i + 1][j]));
+    }
+  }
+}
+
 template <int kVectors>
-void absorb_paired_panel(const Scores& tile, const Softmax& softmax) {
+__attribute__((flatten)) void absorb_paired_panel(const Scores& tile, const Softmax& softmax) {
   const Scores scores = tile;
   absorb_panel<kVectors>(scores, softmax, [&](const auto& weight) {
-    const auto pair = [&](int32_t key, bool has_second) {
-      FULMEN_UNROLLED
-      for (int64_t j = 0; j < kVectors; ++j) {
-        const Floats first = weight(key, j);
-        const Floats second = has_second ? weight(key + 1, j) : Floats{};
-        write(scores.dots.row(key >> 1) + j * kLanes, pair_across(first, second));
-      }
-    };
-    for (int32_t key = 0; key + 1 < scores.keys; key += 2) {
-      if (key % 4 == 0) look_ahead(scores.lookahead, 1);
-      pair(key, true);
+    int32_t key = 0;
+    for (; key + 4 <= scores.keys; key += 4) {
+      look_ahead(scores.lookahead, 1);
+      store_weights<4, kVectors>(scores.dots, key, weight);
     }
-    if (scores.keys % 2 != 0) pair(scores.keys - 1, false);
+    if (key + 2 <= scores.keys) store_weights<2, kVectors>(scores.dots, key, weight);
+    if (scores.keys % 2 != 0) store_weights<1, kVectors>(scores.dots, scores.keys - 1, weight);
   });
   pad_run(scores.dots, scores.keys, kVectors * kLanes);
 }

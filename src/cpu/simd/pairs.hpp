@@ -9,6 +9,8 @@ static_assert(2 * kLanes == kPairedRun);
 
 // pair_along(a, b) rounds the lanes of a and then of b to bf16, so neighbours share a word.
 // pair_across(a, b) gives each word the same lane of both.
+// pair_halves<kWhich>(a, b) pairs the first (0) or the second bf16 of each word of a with that of
+// b.
 #ifdef FULMEN_CPU_AVX512BF16
 
 FULMEN_INLINE Floats pair_along(Floats a, Floats b) {
@@ -19,6 +21,15 @@ FULMEN_INLINE Floats pair_across(Floats a, Floats b) {
   return bits_as<Floats>(
       _mm512_permutexvar_epi16(bits_as<__m512i>(order), bits_as<__m512i>(pair_along(a, b))));
 }
+template <int kWhich>
+FULMEN_INLINE Floats pair_halves(Words a, Words b) {
+  const auto swapped = bits_as<__m512i>(count_from(0) * 0x04040404 + 0x01000302);
+  const auto kept = bits_as<__m512i>(kWhich == 0 ? a : b);
+  const auto moved = bits_as<__m512i>(kWhich == 0 ? b : a);
+  constexpr __mmask64 kFirstHalves = 0x3333333333333333;
+  return bits_as<Floats>(
+      _mm512_mask_shuffle_epi8(kept, kWhich == 0 ? ~kFirstHalves : kFirstHalves, moved, swapped));
+}
 
 #else
 
@@ -28,6 +39,10 @@ FULMEN_INLINE Floats pair_along(Floats a, Floats b) {
 }
 FULMEN_INLINE Floats pair_across(Floats a, Floats b) {
   return bits_as<Floats>(widen(to_bf16(a)) | widen(to_bf16(b)) << 16);
+}
+template <int kWhich>
+FULMEN_INLINE Floats pair_halves(Words a, Words b) {
+  return bits_as<Floats>(kWhich == 0 ? (a & 0xffffU) | b << 16 : a >> 16 | (b & 0xffff0000U));
 }
 
 #endif
@@ -46,7 +61,7 @@ inline void load_pairs(const Rows& from, Matrix to) {
   const int64_t bytes = rows.dim * int64_t{sizeof(uint16_t)};
   for (int32_t i = 0; i < rows.count; ++i) {
     if (i + kRowsAhead < rows.count && rows.starts[i + kRowsAhead] != nullptr) {
-      prefetch(rows.starts[i + kRowsAhead], bytes);
+      prefetch<1>(rows.starts[i + kRowsAhead], bytes);
     }
     const auto* row = reinterpret_cast<const uint16_t*>(rows.starts[i]);
     for (int32_t d = 0; d < rows.dim; d += kPairedRun) {
@@ -100,12 +115,6 @@ inline void pair_rows(Matrix from, int32_t rows, int32_t columns, Matrix to) {
     }
   }
   pad_run(to, rows, columns);
-}
-
-// Pairs the first (0) or the second bf16 of each word of a with that of b.
-template <int kWhich>
-FULMEN_INLINE Floats pair_halves(Words a, Words b) {
-  return bits_as<Floats>(kWhich == 0 ? (a & 0xffffU) | b << 16 : a >> 16 | (b & 0xffff0000U));
 }
 
 template <int kHalf>

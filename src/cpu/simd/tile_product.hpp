@@ -8,51 +8,67 @@ namespace fulmen::cpu::FULMEN_ISA {
 
 // A block of c is two tiles each way. The other four hold two of a and two of b.
 enum TileRegister { kTopLeft, kTopRight, kBottomLeft, kBottomRight, kTop, kBottom, kLeft, kRight };
+constexpr int32_t kBlockHeight = 2 * kTileRows;
 
-// The block of c that starts at (row, column).
+template <int kTile>
+FULMEN_INLINE Matrix part_of_block(Matrix c, int32_t row) {
+  return c.from(row + kTile / 2 * kTileRows, kTile % 2 * kLanes);
+}
+
+// Stores the top or the bottom of the block that starts at `row`.
+template <int kLeftTile, bool kHasRight>
+FULMEN_INLINE void store_tiles(Matrix c, int32_t row) {
+  TileUnit unit;
+  unit.store<kLeftTile>(part_of_block<kLeftTile>(c, row));
+  if constexpr (kHasRight) unit.store<kLeftTile + 1>(part_of_block<kLeftTile + 1>(c, row));
+}
+
+// Sums the block that starts at `row`, and leaves it in the registers. Each tile of the block above
+// is stored only when its register is needed, so that the stores run beside products.
 template <bool kHasBottom, bool kHasRight>
-FULMEN_INLINE void multiply_tile_block(const Product& product, int32_t row, int32_t column) {
+FULMEN_INLINE void multiply_tile_block(const Product& product, Matrix b, Matrix c, int32_t row) {
   TileUnit unit;
   const Matrix a = product.a.from(row, 0);
-  const Matrix b = product.b.from(0, column);
-  const Matrix c = product.c.from(row, column);
-  const auto for_each_tile = [&](const auto& use) {
-    use.template operator()<kTopLeft>(c);
-    if constexpr (kHasRight) use.template operator()<kTopRight>(c.from(0, kLanes));
-    if constexpr (kHasBottom) use.template operator()<kBottomLeft>(c.from(kTileRows, 0));
-    if constexpr (kHasBottom && kHasRight) {
-      use.template operator()<kBottomRight>(c.from(kTileRows, kLanes));
-    }
-  };
-  if (product.accumulate) {
-    for_each_tile([&]<int kTile>(Matrix place) { unit.load<kTile>(place); });
-  } else {
-    for_each_tile([&]<int kTile>(Matrix /*place*/) { unit.zero<kTile>(); });
-  }
-  for (int32_t t = 0, depth = product.depth; t < depth; t += kLanes) {
+  const auto step = [&]<bool kIsFirst>(int32_t t) {
+    const auto add = [&]<int kTile, int kA, int kB>() {
+      if constexpr (kIsFirst) {
+        if (row > 0) unit.store<kTile>(part_of_block<kTile>(c, row - kBlockHeight));
+        product.accumulate ? unit.load<kTile>(part_of_block<kTile>(c, row)) : unit.zero<kTile>();
+      }
+      unit.multiply<kTile, kA, kB>();
+    };
     unit.stream<kTop>(a.from(0, t));
     unit.load<kLeft>(b.from(t, 0));
-    unit.multiply<kTopLeft, kTop, kLeft>();
+    add.template operator()<kTopLeft, kTop, kLeft>();
     if constexpr (kHasRight) {
       unit.load<kRight>(b.from(t, kLanes));
-      unit.multiply<kTopRight, kTop, kRight>();
+      add.template operator()<kTopRight, kTop, kRight>();
     }
     if constexpr (kHasBottom) {
       unit.stream<kBottom>(a.from(kTileRows, t));
-      unit.multiply<kBottomLeft, kBottom, kLeft>();
-      if constexpr (kHasRight) unit.multiply<kBottomRight, kBottom, kRight>();
+      add.template operator()<kBottomLeft, kBottom, kLeft>();
+      if constexpr (kHasRight) add.template operator()<kBottomRight, kBottom, kRight>();
     }
-  }
-  for_each_tile([&]<int kTile>(Matrix place) { unit.store<kTile>(place); });
+  };
+  step.template operator()<true>(0);
+  for (int32_t t = kLanes; t < product.depth; t += kLanes) step.template operator()<false>(t);
 }
 
 template <bool kHasRight>
 FULMEN_INLINE void multiply_tile_panel(const Product& product, int32_t column) {
+  const Matrix b = product.b.from(0, column);
+  const Matrix c = product.c.from(0, column);
   int32_t row = 0;
-  for (; row + kTileRows < product.rows; row += 2 * kTileRows) {
-    multiply_tile_block<true, kHasRight>(product, row, column);
+  for (; row + kTileRows < product.rows; row += kBlockHeight) {
+    multiply_tile_block<true, kHasRight>(product, b, c, row);
   }
-  if (row < product.rows) multiply_tile_block<false, kHasRight>(product, row, column);
+  if (row < product.rows) {
+    multiply_tile_block<false, kHasRight>(product, b, c, row);
+    store_tiles<kTopLeft, kHasRight>(c, row);
+  } else if (row > 0) {
+    store_tiles<kTopLeft, kHasRight>(c, row - kBlockHeight);
+  }
+  if (row > 0) store_tiles<kBottomLeft, kHasRight>(c, row - kBlockHeight);
 }
 
 FULMEN_INLINE void shrink_columns(const Product& product) {
@@ -66,9 +82,9 @@ FULMEN_INLINE void shrink_columns(const Product& product) {
   }
 }
 
-inline void multiply_tiles(const Product& whole) {
+__attribute__((flatten)) inline void multiply_tiles(const Product& whole) {
   const Product product = whole;
-  if (product.shrink != nullptr) shrink_columns(product);
+  if (product.accumulate && product.shrink != nullptr) shrink_columns(product);
   int32_t column = 0;
   for (; column + kLanes < product.columns; column += 2 * kLanes) {
     multiply_tile_panel<true>(product, column);

@@ -29,10 +29,11 @@ FULMEN_INLINE void write(void* to, Vector x) {
   __builtin_memcpy(to, &x, sizeof x);
 }
 
-// Asks for memory to be brought to the second-level cache. It never faults.
+// Asks for memory to be brought to the first- or second-level cache. It never faults.
+template <int kLevel = 2>
 FULMEN_INLINE void prefetch(const std::byte* start, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kLineBytes) {
-    __builtin_prefetch(start + offset, /*rw=*/0, /*locality=*/2);
+    __builtin_prefetch(start + offset, /*rw=*/0, /*locality=*/4 - kLevel);
   }
 }
 
