@@ -29,6 +29,25 @@ int32_t largest_gang(const Problem& problem, const Kernels& kernels) {
   return clamp(problem.kv_heads, 1, kMaxTile / std::min(rows, few_rows(kernels)));
 }
 
+int64_t count_tiles(const Problem& problem, int32_t rows) {
+  return WorkList::most_tiles(problem, Along::kRows, rows_per_tile(problem, rows));
+}
+
+// A few threads can afford larger tiles. They get them only where each row meets the same tiles and
+// splits of keys whichever rows share its task, so that no result changes.
+int32_t rows_for_threads(const Problem& problem, Tiling tiling) {
+  constexpr int64_t kTasksEach = 8;
+  const bool keys_start_at_0 =
+      !needs_windows(problem) && !problem.has_ranges() && problem.left.anchor == FULMEN_UNBOUNDED;
+  const bool splits_agree = tiling.splits == 1 || problem.right.anchor == FULMEN_UNBOUNDED;
+  if (!keys_start_at_0 || !splits_agree || problem.batch_invariant != 0) return tiling.rows;
+  const int32_t most = problem.qk_dim + problem.v_dim > 256 ? kMaxTile / 2 : kMaxTile;
+  const int64_t needed = ceil_div<int64_t>(kTasksEach * thread_limit(problem), tiling.splits);
+  int32_t rows = tiling.rows;
+  while (rows < most && count_tiles(problem, 2 * rows) >= needed) rows *= 2;
+  return rows;
+}
+
 // Larger tiles copy k and v less often; smaller ones give more threads something to do.
 Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   constexpr int64_t kPlenty = 64;
@@ -38,9 +57,7 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   // Decoding has small partial results, and is split as if its tasks took several heads.
   const bool decodes = int64_t{problem.queries} * problem.group() <=
                        int64_t{few_rows(kernels)} * (problem.is_packed() ? problem.sequences : 1);
-  const auto tiles = [&](int32_t rows) {
-    return WorkList::most_tiles(problem, Along::kRows, rows_per_tile(problem, rows));
-  };
+  const auto tiles = [&](int32_t rows) { return count_tiles(problem, rows); };
   Tiling tiling{.rows = 256,
                 .keys = clamp(problem.most_keys, 1, kWindow),
                 .splits = 1,
@@ -66,7 +83,7 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
       tiling.keys = clamp(problem.most_keys, 1, 2 * kWindow);
     }
   }
-  tiling.rows = rows_per_tile(problem, tiling.rows);
+  tiling.rows = rows_per_tile(problem, rows_for_threads(problem, tiling));
   return tiling;
 }
 

@@ -5,7 +5,7 @@
 
 namespace fulmen::cpu::forward {
 
-// It follows from the problem's shape alone, so the result does not depend on the threads.
+// What could change a result follows from the problem's shape alone, and not from the threads.
 struct Tiling {
   int32_t rows;
   int32_t keys;
@@ -29,8 +29,9 @@ struct Job {
 // One row's result over one split of its keys: these, and then the undivided output.
 enum Partial { kPartialMax, kPartialSum, kPartialOut };
 
+// Of a whole sequence. A long one's last rows take the same way as the others, wherever tiles end.
 inline bool has_few_rows(const Extras& extras, const Tile& tile) {
-  return tile.count <= few_rows(extras.kernels) &&
+  return tile.first == 0 && tile.count <= few_rows(extras.kernels) &&
          extras.kernels_for(tile.segment).pairs == nullptr;
 }
 

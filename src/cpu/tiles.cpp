@@ -242,6 +242,10 @@ int32_t tokens_in(const Problem& problem, int32_t rows) {
   return ceil_div(rows, std::max(problem.group(), 1));
 }
 
+int32_t thread_limit(const Problem& problem) {
+  return problem.threads > 0 ? problem.threads : default_threads();
+}
+
 Crew choose_crew(const Problem& problem, int64_t tasks) {
   // Some tens of microseconds of multiply-adds. Moving an element costs about as much as kMove.
   constexpr double kWorthAWorker = 1 << 19;
@@ -249,7 +253,7 @@ Crew choose_crew(const Problem& problem, int64_t tasks) {
   const double rows = static_cast<double>(problem.queries) * problem.group();
   const double work = (rows + kMove) * (problem.keys + kMove) * (problem.qk_dim + problem.v_dim) *
                       problem.batch * problem.kv_heads * (problem.is_backward() ? 2.5 : 1);
-  const int32_t threads = problem.threads > 0 ? problem.threads : default_threads();
+  const int32_t threads = thread_limit(problem);
   const double busy = std::min(static_cast<double>(tasks), work / kWorthAWorker);
   return {threads, static_cast<int32_t>(clamp<double>(busy, 1, threads))};
 }

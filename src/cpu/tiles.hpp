@@ -328,6 +328,8 @@ int32_t rows_per_tile(const Problem& problem, int32_t most);
 // The tokens that a tile of this many rows spans.
 int32_t tokens_in(const Problem& problem, int32_t rows);
 
+int32_t thread_limit(const Problem& problem);
+
 // As many workers as have tasks and enough arithmetic to repay their waking.
 Crew choose_crew(const Problem& problem, int64_t tasks);
 

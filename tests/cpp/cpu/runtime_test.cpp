@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <thread>
+#include <tuple>
 
 #include "cpu/support.hpp"
 #include "fulmen/fulmen.hpp"
@@ -49,6 +50,34 @@ TEST_P(EveryIsa, BothPassesRepeatBitForBitOnAnyThreads) {
     for (const int threads : {2, 3, 7}) EXPECT_EQ(results_of(c, threads), alone);
     EXPECT_EQ(results_of(c, 4, last_worker_first), alone);
     EXPECT_EQ(results_of(c, 4, thread_for_each), alone);
+  }
+}
+
+// Fewer threads get larger tiles of rows. The smallest tiles leave five rows for the last.
+TEST_P(EveryIsa, TheSizeOfATileOfRowsChangesNoBit) {
+  const Case causal{.queries = 261, .keys = 290, .heads = 16, .kv_heads = 16, .right = kCausal};
+  const Case split_keys{.queries = 261, .keys = 1030, .heads = 3, .kv_heads = 3};
+  for (Case c : {causal, split_keys}) {
+    for (const fulmen_dtype dtype : {FULMEN_FLOAT32, FULMEN_BFLOAT16}) {
+      c.dtype = dtype;
+      c.qk_dim = c.v_dim = 4;
+      c.forward_only = true;
+      const auto run = [&](int threads) {
+        c.threads = threads;
+        Attention attention(c);
+        attention.forward();
+        if (threads == 1) {
+          EXPECT_TRUE(matches_reference(attention));
+        }
+        return std::tuple(Plan(attention.problem(FULMEN_FORWARD)).describe().query_tile,
+                          attention.out.values(), attention.row_sum.values());
+      };
+      const auto [large, out, row_sum] = run(1);
+      const auto [small, other_out, other_row_sum] = run(7);
+      EXPECT_LT(small, large);
+      EXPECT_EQ(other_out, out);
+      EXPECT_EQ(other_row_sum, row_sum);
+    }
   }
 }
 
