@@ -9,8 +9,7 @@ static_assert(2 * kLanes == kPairedRun);
 
 // pair_along(a, b) rounds the lanes of a and then of b to bf16, so neighbours share a word.
 // pair_across(a, b) gives each word the same lane of both.
-// pair_halves<kWhich>(a, b) pairs the first (0) or the second bf16 of each word of a with that of
-// b.
+// pair_halves<0 or 1>(a, b) pairs the first or the second bf16 of each word of a with that of b.
 #ifdef FULMEN_CPU_AVX512BF16
 
 FULMEN_INLINE Floats pair_along(Floats a, Floats b) {
