@@ -12,7 +12,7 @@ constexpr int32_t kBlockHeight = 2 * kTileRows;
 
 template <int kTile>
 FULMEN_INLINE Matrix part_of_block(Matrix c, int32_t row) {
-  return c.from(row + kTile / 2 * kTileRows, kTile % 2 * kLanes);
+  return c.from(row + kTile / 2 * kTileRows, kTile % 2 == 0 ? 0 : kLanes);
 }
 
 // Stores the top or the bottom of the block that starts at `row`.
