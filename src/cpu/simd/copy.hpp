@@ -148,7 +148,7 @@ void store_as(Matrix from, const float* divisors, const Rows& to) {
     const auto get = [&](int32_t d) {
       const Floats x = read(from.row(i) + d);
       if (divisors == nullptr) return Type::encode(x);
-      // Dividing is slow, and 16 bits are too few to show the inverse's error.
+      // Dividing is slow. In 16 bits, the inverse's error moves only results that are near a tie.
       return Type::encode(sizeof(Element) == sizeof(float) ? x / divisors[i] : x * inverse);
     };
     int32_t d = 0;
