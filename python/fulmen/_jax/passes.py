@@ -143,8 +143,10 @@ def _backward(fields: Fields, terms: Sequence[str]) -> Fields:
     return _run(call, _operands(call, fields))
 
 
-_differentiable = jax.custom_vjp(_run, nondiff_argnums=(0,))
-_differentiable.defvjp(_run_and_save, _gradients, symbolic_zeros=True)
+_with_derivative = jax.custom_vjp(_run, nondiff_argnums=(0,))
+_with_derivative.defvjp(_run_and_save, _gradients, symbolic_zeros=True)
+# Outside jit, shard_map refuses a derivative that takes symbolic zeros.
+_differentiable = jax.jit(_with_derivative, static_argnums=0)
 
 
 def attention(fields: Fields, wanted: Wanted) -> Results:

@@ -320,6 +320,14 @@ def test_shard_map_divides_the_batch_and_the_heads(device):
     check(jitted(attention=attention), *inputs(), visible=CAUSAL)
 
 
+def test_shard_map_needs_no_jit(cpu):
+    q, k, v, dout = inputs()
+
+    out, _ = sharded(jax.devices("cpu")[:4], mask=masks.causal())(*map(to_jax, (q, k, v)))
+
+    assert_accurate({"out": to_torch(out)}, q, k, v, dout, visible=CAUSAL)
+
+
 def test_shard_map_sums_the_gradient_of_a_bias_that_shards_share(cpu):
     terms = Terms(bias=randn(1, 4, N, N, dtype=torch.float32))
 
