@@ -243,7 +243,8 @@ def gather_undoes_shard(layout):
     sharding = Sharding(203, balance=masks.causal(), **groups_of(layout))
     whole = torch.arange(3 * 203).view(3, 203)
     assert torch.equal(sharding.shard(whole)[0], sharding.positions)
-    assert torch.equal(sharding.gather(sharding.shard(whole, -1), -1), whole)
+    for x in whole, whole.short(), whole[0] % 3 == 0:
+        assert torch.equal(sharding.gather(sharding.shard(x, -1), -1), x)
 
     shard = sharding.shard(whole).float().requires_grad_()
     sharding.gather(shard).backward(whole * (dist.get_rank() + 1.0))
@@ -278,6 +279,9 @@ def disagreements_are_named():
             attention(**{"q": x, "k": x, "v": x, "sharding": sharding} | (options if rank else {}))
     for text, options in {
         "mask is documents": {"mask": masks.documents([30 + rank, 34 - rank])},
+        "mask is predicate": {
+            "mask": masks.predicate(lambda b, h, i, j: (i != 40) | (j != 20 + rank))
+        },
         "sinks is #": {"sinks": torch.full((2,), float(rank))},
         "alibi is #": {"alibi": torch.full((2,), float(rank))},
         "dropout's seed is 0, 0 on rank 0": {"dropout": Dropout(0.1, seed=rank)},

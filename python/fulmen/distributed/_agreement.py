@@ -25,6 +25,21 @@ def checksum(*arrays: Any) -> str:
     return f"#{total:08x}"
 
 
+class Fingerprint:
+    """Of rows of booleans, however they come in pieces. It stays on their device."""
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        weights = np.random.default_rng(0).integers(2**31, size=columns, dtype=np.int32)
+        self._weights = torch.from_numpy(weights).to(device)
+        self._rows = 0
+        self.value = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def add(self, rows: torch.Tensor) -> None:
+        numbers = torch.arange(self._rows, self._rows + len(rows), device=rows.device)
+        self.value += ((rows * self._weights).sum(1, dtype=torch.int32) * (2 * numbers + 1)).sum()
+        self._rows += len(rows)
+
+
 @contextmanager
 def agreed(function: str, ring: Group, heads: Group) -> Iterator[dict[str, Any]]:
     """The block, which must not communicate, records facts by name.

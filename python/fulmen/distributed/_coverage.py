@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fulmen import masks
 from fulmen._framework import framework_of
-from fulmen.distributed._agreement import checksum
+from fulmen.distributed._agreement import Fingerprint, checksum
 from fulmen.distributed._tiling import Indices, Tiling
 from fulmen.masks import Mask, _ranges, _rules, _tiles
 from fulmen.masks._grid import Grid
@@ -35,9 +35,12 @@ class Coverage:
             parts: list[_rules.Rule] = [_rules.Between(grid, *x.unbind(-1)) for x in pairs]
             self._rule: _rules.Rule = _rules.Joined(grid, parts, union=True)
             some, every = self._rule.cover(tiling.size)
+            self._details = ranges
         else:
             self._rule = self._term.over(grid)
-            blocks = _tiles.classify(self._rule, tiling.size, with_bits=False)[0]
+            evaluated = Fingerprint(tiling.size**2, like.device)
+            blocks, _ = _tiles.classify(self._rule, tiling.size, False, evaluated.add)
+            self._details = evaluated.value
             some, every = blocks != _tiles.EMPTY, blocks == _tiles.FULL
 
         some, square = some.flatten(0, 1), (tiling.tiles, tiling.tiles)
@@ -50,10 +53,9 @@ class Coverage:
         self.full: Indices = every.flatten(0, 1).all(0).expand(square).numpy(force=True)
 
     def description(self) -> str:
-        """What other ranks must have too. A predicate shows only in the tiles that it hides."""
+        """What other ranks must have too."""
         arrays = [x for leaf in self._term.leaves() for x in leaf.arrays()]
-        ranges = [] if self._ranges is None else [self._ranges]
-        return f"{self._term!r} {checksum(self.work, self.full, *ranges, *arrays)}"
+        return f"{self._term!r} {checksum(self.work, self.full, self._details, *arrays)}"
 
     def part(self, queries: Indices, keys: Indices, heads: slice) -> Mask | None:
         """The mask between these ascending tiles, for arrays that hold just their tokens."""

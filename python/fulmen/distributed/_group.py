@@ -73,10 +73,12 @@ class Group:
         return list(_AllToAll.apply(self, sent, received, *tensors))
 
     def _trade(self, sent: list[int], received: list[int], x: Tensor) -> Tensor:
-        rows = x.contiguous().to(self._wire(x))
+        rows = x.resolve_conj().resolve_neg().contiguous().to(self._wire(x))
         result = rows.new_empty(sum(received), *x.shape[1:])
+        # As bytes, since each transport lacks some types.
+        incoming, outgoing = (y[..., None].view(torch.uint8) for y in (result, rows))
         with _naming_failures():
-            dist.all_to_all_single(result, rows, received, sent, self._group)
+            dist.all_to_all_single(incoming, outgoing, received, sent, self._group)
         return result.to(x.device)
 
     def inbox(self, like: Tensor, rows: int) -> Tensor:

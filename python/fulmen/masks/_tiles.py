@@ -1,5 +1,7 @@
 """Sorts the tiles of a rule into empty, full and partial ones, a bounded piece at a time."""
 
+from collections.abc import Callable
+
 from fulmen._types import Array
 from fulmen.masks._rules import Rule
 
@@ -9,10 +11,16 @@ EMPTY, FULL, PARTIAL = range(3)  # As in the C ABI's blocks.
 SCORES_AT_ONCE = {"cpu": 1 << 20, "gpu": 1 << 24}
 
 
-def classify(rule: Rule, size: int = TILE, with_bits: bool = True) -> tuple[Array, Array | None]:
+def classify(
+    rule: Rule,
+    size: int = TILE,
+    with_bits: bool = True,
+    watch: Callable[[Array], None] = lambda _: None,
+) -> tuple[Array, Array | None]:
     """Return the C ABI's blocks and block_bits. Without bits, every partial tile is PARTIAL.
 
-    Only the tiles that the rule cannot decide as a whole are evaluated. This waits for the device.
+    Only the tiles that the rule cannot decide as a whole are evaluated, and `watch` gets them in
+    order, a row for each. This waits for the device.
     """
     grid, xp = rule.grid, rule.grid.xp
     shape = (rule.batch, rule.heads, -(-grid.queries // size), -(-grid.keys // size))
@@ -30,6 +38,7 @@ def classify(rule: Rule, size: int = TILE, with_bits: bool = True) -> tuple[Arra
         j = (column * size + inside).clip(None, grid.keys - 1)
         seen = xp.broadcast_to(rule.shows(b, h, i, j), (b.shape[0], size, size))
         scores = seen.reshape(b.shape[0], -1)
+        watch(scores)
         full = scores.all(-1)
         partial = scores.any(-1) & ~full
         number = PARTIAL + (kept - 1 + partial.cumsum(0) if with_bits else 0)
