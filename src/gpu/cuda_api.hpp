@@ -26,6 +26,7 @@ constexpr Enum kDeviceMajor = 75;
 constexpr Enum kDeviceMinor = 76;
 constexpr Enum kDeviceSharedBytesOptIn = 97;
 constexpr Enum kFunctionDynamicSharedBytes = 8;
+constexpr Enum kLaunchClusterDimension = 4;
 constexpr Enum kLaunchProgrammaticSerialization = 6;
 
 constexpr uintptr_t kLegacyStream = 1;

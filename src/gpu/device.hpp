@@ -48,6 +48,7 @@ struct Kernel {
   void* function = nullptr;
   uint32_t threads = 0;
   uint32_t shared_bytes = 0;
+  uint32_t cluster_blocks = 1;  // It must divide a launch's blocks.
 };
 
 // Compiles and loads each program once for each device. Different programs compile concurrently.

@@ -102,13 +102,19 @@ Kernel load_kernel(const DeviceScope& scope, const Program& program, const char*
 void launch(const Kernel& kernel, uint32_t blocks, void* stream, const void* parameters,
             Start start) {
   if (blocks == 0) return;
-  cu::LaunchAttribute early{cu::kLaunchProgrammaticSerialization, {1}};
+  std::array<cu::LaunchAttribute, 2> attributes;
+  unsigned count = 0;
+  if (start == Start::kEarly) attributes[count++] = {cu::kLaunchProgrammaticSerialization, {1}};
+  if (kernel.cluster_blocks > 1) {
+    attributes[count++] = {cu::kLaunchClusterDimension,
+                           {static_cast<int>(kernel.cluster_blocks), 1, 1}};
+  }
   const cu::LaunchConfig config{.grid = {blocks, 1, 1},
                                 .block = {kernel.threads, 1, 1},
                                 .shared_bytes = kernel.shared_bytes,
                                 .stream = stream,
-                                .attributes = &early,
-                                .attribute_count = start == Start::kEarly ? 1U : 0U};
+                                .attributes = attributes.data(),
+                                .attribute_count = count};
   void* argument = const_cast<void*>(parameters);
   check(driver().cuLaunchKernelEx(&config, kernel.function, &argument, nullptr), "launch a kernel");
 }

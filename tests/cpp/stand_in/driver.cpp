@@ -224,13 +224,18 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle function, void** para
   if (!kernel.loaded) ++state.synchronisations;  // Lazy loading.
   kernel.loaded = true;
 
-  const bool early = config->attribute_count == 1 &&
-                     config->attributes->id == kLaunchProgrammaticSerialization &&
-                     config->attributes->value[0] == 1;
+  bool early = false;
+  unsigned cluster_blocks = 1;
+  for (unsigned n = 0; n < config->attribute_count; ++n) {
+    const auto& [id, value] = config->attributes[n];
+    if (id == kLaunchProgrammaticSerialization) early = value[0] == 1;
+    if (id == kLaunchClusterDimension) cluster_blocks = value[0] * value[1] * value[2];
+  }
+  if (cluster_blocks == 0 || config->grid[0] % cluster_blocks != 0) return kInvalidValue;
   uint32_t first_word = 0;
   std::memcpy(&first_word, parameters[0], sizeof(first_word));
   state.launches.push_back({device, config->stream, function, config->grid[0], config->block[0],
-                            config->shared_bytes, early, first_word});
+                            config->shared_bytes, early, cluster_blocks, first_word});
   return attempt(kLaunchFailed, [&] {
     stand_in::run_kernel(kernel.kernel, state.launches.back(), parameters[0]);
   });

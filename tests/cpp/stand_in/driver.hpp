@@ -48,6 +48,7 @@ struct Launch {
   unsigned threads;
   unsigned shared_bytes;
   bool early;
+  unsigned cluster_blocks;
   uint32_t first_word;  // Of the parameters.
 };
 

@@ -65,6 +65,11 @@ void wait_until_stores_have_landed();
 void set_count_after_stores(int32_t& count, int32_t value);
 void wait_for_count(const int32_t& count, int32_t value);
 
+void sync_cluster();
+void arrive_in_block(uint32_t barrier, uint32_t rank);
+void copy_to_block(uint32_t to, uint32_t from, uint32_t bytes, uint32_t barrier, uint32_t rank);
+void load_box_twice(uint32_t to, const void* map, const int32_t* at, int rank, uint32_t barrier);
+
 void start_copy(uint32_t to, const void* from, bool exists);
 void commit_copies();
 void wait_for_copies(int pending);

@@ -81,14 +81,14 @@ void fill(char* to, const void* from, uint32_t present) {
   if (present != 0) std::memcpy(to, from, present);
 }
 
-void start_load(Pieces pieces, uint32_t barrier) {
-  SharedMemory& shared = self->block->shared;
+void start_load(Pieces pieces, uint32_t barrier, Block& block = *self->block) {
+  SharedMemory& shared = block.shared;
   for (const Piece& piece : pieces) {
     std::memset(shared.write("a TMA load", piece.shared, kChunkBytes, kChunkBytes, Proxy::kAsync),
                 kPoison, kChunkBytes);
   }
   const uint32_t bytes = pieces.size() * kChunkBytes;
-  land_on_barrier(barrier, bytes, [&shared, pieces = std::move(pieces)] {
+  land_on_barrier(block, barrier, bytes, [&shared, pieces = std::move(pieces)] {
     for (const Piece& p : pieces) fill(shared.at(p.shared), p.global, p.present);
   });
 }
@@ -125,6 +125,30 @@ void load_box(uint32_t to, const void* map, const int32_t* at, int rank, uint32_
 
 void load_bytes(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   start_load(pieces_of_run("a TMA load", from, to, bytes), barrier);
+}
+
+void load_box_twice(uint32_t to, const void* map, const int32_t* at, int rank, uint32_t barrier) {
+  const Pieces pieces = pieces_of_box("a TMA load", map, at, rank, to);
+  for (const uint32_t block : {0U, 1U}) start_load(pieces, barrier, block_of_rank(block));
+}
+
+void copy_to_block(uint32_t to, uint32_t from, uint32_t bytes, uint32_t barrier, uint32_t rank) {
+  constexpr const char* kWhat = "a copy to another block";
+  Block& source = *self->block;
+  Block& target = block_of_rank(rank);
+  if (&target == &source) fault(kWhat, " goes to its own");
+  if (bytes % kChunkBytes != 0) fault(kWhat, " has ", bytes, " bytes");
+  char* destination = target.shared.write(kWhat, to, bytes, kChunkBytes, Proxy::kAsync);
+  std::memset(destination, kPoison, bytes);
+  for (uint32_t at = 0; at < bytes; at += kChunkBytes) {
+    source.shared.begin_async_read(kWhat, from + at);
+  }
+  ++source.unfinished_loads;
+  land_on_barrier(target, barrier, bytes, [=, &source] {
+    std::memcpy(destination, source.shared.at(from), bytes);
+    for (uint32_t at = 0; at < bytes; at += kChunkBytes) source.shared.end_async_read(from + at);
+    --source.unfinished_loads;
+  });
 }
 
 void prefetch_box(const void* map, const int32_t* at, int rank) {

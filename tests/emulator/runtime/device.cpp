@@ -88,6 +88,7 @@ void run_kernel(const void* kernel, const Launch& launch, const void* parameters
                   .threads = launch.threads,
                   .shared_bytes = launch.shared_bytes,
                   .early = launch.early,
+                  .cluster_blocks = launch.cluster_blocks,
                   .resident_blocks = device.multiprocessors * (two_fit ? 2U : 1U),
                   .seed = seed()})
       .run();

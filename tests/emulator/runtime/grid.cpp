@@ -15,7 +15,7 @@ Grid::Grid(const Launch& launch)
     : launch_(launch),
       random_(launch.seed),
       latency_(16U << random_() % 9),
-      unstarted_(launch.blocks) {
+      unstarted_(launch.blocks / launch.cluster_blocks) {
   grid = this;
   position = {{}, {}, {launch.threads, 1, 1}, {launch.blocks, 1, 1}};
   std::iota(unstarted_.begin(), unstarted_.end(), 0);
@@ -29,7 +29,7 @@ Grid::~Grid() {
 }
 
 void Grid::run() {
-  while (!unstarted_.empty() && blocks_.size() < launch_.resident_blocks) start_block();
+  start_clusters();
   while (!events_.empty()) {
     const auto event = events_.extract(events_.begin());
     now_ = event.key();
@@ -55,10 +55,23 @@ void Grid::wake(std::vector<Thread*>& threads) {
   threads.clear();
 }
 
-void Grid::start_block() {
+void Grid::start_clusters() {
+  const uint32_t size = launch_.cluster_blocks;
+  if (size > launch_.resident_blocks) stop("a cluster does not fit on the device");
+  while (!unstarted_.empty() && blocks_.size() + size <= launch_.resident_blocks) {
+    const auto cluster = std::make_shared<Cluster>();
+    const uint32_t first = unstarted_.back() * size;
+    unstarted_.pop_back();
+    for (uint32_t rank = 0; rank < size; ++rank) {
+      cluster->blocks.push_back(&start_block(first + rank));
+      cluster->blocks.back()->cluster = cluster;
+    }
+  }
+}
+
+Block& Grid::start_block(uint32_t number) {
   constexpr int kRegisterFile = 65536;
-  Block& block = blocks_.emplace_back(unstarted_.back(), launch_.threads, launch_.shared_bytes);
-  unstarted_.pop_back();
+  Block& block = blocks_.emplace_back(number, launch_.threads, launch_.shared_bytes);
   block.static_shared.assign(entry().static_shared_end - entry().static_shared_begin,
                              static_cast<char>(kPoison));
   for (uint32_t index = 0; index < launch_.threads; ++index) {
@@ -75,6 +88,7 @@ void Grid::start_block() {
     warp.slowness = 1U << random_() % 9;
     wake(warp, ~0U);
   }
+  return block;
 }
 
 void Grid::run_thread() {
@@ -93,8 +107,9 @@ void Grid::run_thread() {
 void Grid::end_block(Block& block) {
   if (block.unfinished_loads != 0) fault("block ", block.index, " ends with a TMA load under way");
   entered_ = nullptr;
+  block.cluster->blocks[block.index % launch_.cluster_blocks] = nullptr;
   blocks_.remove_if([&](const Block& other) { return &other == &block; });
-  if (!unstarted_.empty()) start_block();
+  start_clusters();
 }
 
 void Grid::enter(Block& block) {
@@ -157,18 +172,26 @@ std::string Grid::hear() {
   return concat(testimony_, ", at ", places_[calls_]);
 }
 
-// All resident blocks are stuck, and mostly in the same way, so one is reported.
+// All resident clusters are stuck, and mostly in the same way, so one is reported.
 std::string Grid::describe_deadlock() {
   is_deadlocked_ = true;
-  Block& block = blocks_.front();
+  std::string report = concat(launch_.kernel.name, ", seed ", launch_.seed, ": deadlock");
+  const char* link = " in block ";
+  for (Block* block : blocks_.front().cluster->blocks) {
+    if (block == nullptr) continue;
+    report += concat(std::exchange(link, "\nand in block "), block->index, describe_threads(*block));
+  }
+  return report;
+}
+
+std::string Grid::describe_threads(Block& block) {
   std::vector<std::string> states;
   for (Thread& thread : block.threads) {
     self = &thread;
     if (!thread.has_ended) scheduler_.switch_to(thread.fiber);
     states.push_back(thread.has_ended ? "ended" : hear());
   }
-  std::string report =
-      concat(launch_.kernel.name, ", seed ", launch_.seed, ": deadlock in block ", block.index);
+  std::string report;
   for (size_t first = 0, last = 0; first < states.size(); first = ++last) {
     while (last + 1 < states.size() && states[last + 1] == states[first]) ++last;
     report += concat("\n  threads ", first, "-", last, ": ", states[first]);

@@ -114,17 +114,23 @@ struct NamedBarrier {
   std::vector<Thread*> waiting;
 };
 
+struct Cluster {
+  std::vector<Block*> blocks;  // By rank. One that has ended is null.
+  NamedBarrier barrier;
+};
+
 struct Block {
   Block(uint32_t number, uint32_t thread_count, uint32_t shared_bytes)
       : index(number), threads(thread_count), warps(thread_count / kLanes), shared(shared_bytes) {}
 
   uint32_t index;
+  std::shared_ptr<Cluster> cluster;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   int running_warps = static_cast<int>(warps.size());
   SharedMemory shared;
-  std::vector<char> static_shared;  // While another block's is in the module.
-  std::map<uint32_t, MemoryBarrier> memory_barriers;
+  std::vector<char> static_shared;                   // While another block's is in the module.
+  std::map<int32_t, MemoryBarrier> memory_barriers;  // By offset.
   std::array<NamedBarrier, 16> named_barriers;
   int unfinished_loads = 0;
   int spare_registers = 0;
@@ -138,6 +144,7 @@ struct Launch {
   uint32_t threads;
   uint32_t shared_bytes;
   bool early;
+  uint32_t cluster_blocks;
   uint32_t resident_blocks;
   uint32_t seed;
 };
@@ -178,7 +185,8 @@ class Grid {
  private:
   [[noreturn]] static void run_thread();
   void schedule(uint32_t longest_delay, Action action);
-  void start_block();
+  void start_clusters();
+  Block& start_block(uint32_t number);
   void end_block(Block& block);
   void take_turn(Warp& warp);
   void enter(Block& block);
@@ -187,13 +195,14 @@ class Grid {
   [[noreturn]] void testify(const std::string& words);
   std::string hear();
   std::string describe_deadlock();
+  std::string describe_threads(Block& block);
 
   Launch launch_;
   std::mt19937 random_;
   uint32_t latency_;
   uint64_t now_ = 0;
   std::multimap<uint64_t, Action> events_;
-  std::vector<uint32_t> unstarted_;
+  std::vector<uint32_t> unstarted_;  // Clusters.
   std::list<Block> blocks_;
   Block* entered_ = nullptr;
   std::map<uint32_t*, uint32_t> counters_;
@@ -243,7 +252,8 @@ void together(const char* instruction, Operands mine, Work work) {
 }
 
 // In sync.cpp.
-void land_on_barrier(uint32_t barrier, uint32_t bytes, Action copy);
+Block& block_of_rank(uint32_t rank);
+void land_on_barrier(Block& block, uint32_t barrier, uint32_t bytes, Action copy);
 void open_if_complete(Block& block, NamedBarrier& barrier);
 
 }  // namespace emulator

@@ -87,7 +87,7 @@ void* SharedMemory::claim(uint32_t bytes) {
 
 char* SharedMemory::check(const char* what, uint32_t address, uint32_t bytes,
                           uint32_t alignment) const {
-  const int64_t offset = int64_t{address} - kFirstAddress;
+  const int64_t offset = offset_of(address);
   if (offset < 0 || offset + bytes > claimed_) {
     fault("stray access: ", what, " of ", bytes, " bytes at offset ", offset,
           " of shared memory, which has ", claimed_);
@@ -104,7 +104,7 @@ char* SharedMemory::write(const char* what, uint32_t address, uint32_t bytes, ui
   for (uint32_t next = address & -kChunkBytes; next < address + bytes; next += kChunkBytes) {
     Chunk& chunk = chunk_at(next);
     if (chunk.readers != 0) {
-      fault("race: ", what, " overwrites offset ", next - kFirstAddress,
+      fault("race: ", what, " overwrites offset ", offset_of(next),
             " of shared memory, which a wgmma or a TMA store that was not waited for is reading");
     }
     chunk.writer = proxy == Proxy::kAsync ? kNobody : static_cast<int16_t>(self->index);
@@ -117,13 +117,12 @@ const char* SharedMemory::begin_async_read(const char* what, uint32_t address) {
   const char* pointer = check(what, address, kChunkBytes, kChunkBytes);
   Chunk& chunk = chunk_at(address);
   if (chunk.writer == kAnybody && fences_ == chunk.fences) {
-    fault("race: ", what, " reads offset ", address - kFirstAddress,
+    fault("race: ", what, " reads offset ", offset_of(address),
           " of shared memory, where a cp.async has landed with no publish_to_async_proxy() since");
   }
   if (chunk.writer >= 0 && self->block->threads[chunk.writer].proxy_fences == chunk.fences) {
-    fault("race: ", what, " reads offset ", address - kFirstAddress,
-          " of shared memory, which thread ", chunk.writer,
-          " wrote with no publish_to_async_proxy() since");
+    fault("race: ", what, " reads offset ", offset_of(address), " of shared memory, which thread ",
+          chunk.writer, " wrote with no publish_to_async_proxy() since");
   }
   ++chunk.readers;
   return pointer;
@@ -135,7 +134,8 @@ uint32_t shared_address(const void* pointer) {
   const SharedMemory& shared = self->block->shared;
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (!shared.holds(address)) fault("shared_address() of a pointer outside dynamic shared memory");
-  return shared.address_of(address);
+  const auto rank = static_cast<uint32_t>(self->block->index % self->block->cluster->blocks.size());
+  return rank << SharedMemory::kWindowBits | shared.address_of(address);
 }
 
 void publish_to_async_proxy() {

@@ -28,6 +28,12 @@ class SharedMemory {
  public:
   static constexpr uint32_t kFirstAddress = 1024;  // As on an H100.
 
+  // The bits of an address above these hold its block's rank in the cluster.
+  static constexpr int kWindowBits = 24;
+  static int32_t offset_of(uint32_t address) {
+    return static_cast<int32_t>(address % (1U << kWindowBits) - kFirstAddress);
+  }
+
   explicit SharedMemory(uint32_t bytes);
 
   // What lies past the largest claim is out of bounds, whatever the launch has set aside.
@@ -35,7 +41,7 @@ class SharedMemory {
 
   bool holds(uintptr_t pointer) const { return pointer - base() < capacity_; }
   uint32_t address_of(uintptr_t pointer) const { return pointer - base() + kFirstAddress; }
-  char* at(uint32_t address) const { return bytes_.get() + (address - kFirstAddress); }
+  char* at(uint32_t address) const { return bytes_.get() + offset_of(address); }
 
   char* check(const char* what, uint32_t address, uint32_t bytes, uint32_t alignment) const;
 
@@ -66,7 +72,7 @@ class SharedMemory {
   };
 
   uintptr_t base() const { return reinterpret_cast<uintptr_t>(bytes_.get()); }
-  Chunk& chunk_at(uint32_t address) { return chunks_[(address - kFirstAddress) / kChunkBytes]; }
+  Chunk& chunk_at(uint32_t address) { return chunks_[offset_of(address) / kChunkBytes]; }
 
   uint32_t capacity_;
   uint32_t claimed_ = 0;

@@ -6,11 +6,11 @@
 namespace emulator {
 namespace {
 
-MemoryBarrier& barrier_at(uint32_t address) {
-  auto& barriers = self->block->memory_barriers;
-  const auto found = barriers.find(address);
+MemoryBarrier& barrier_at(uint32_t address, Block& block = *self->block) {
+  auto& barriers = block.memory_barriers;
+  const auto found = barriers.find(SharedMemory::offset_of(address));
   if (found == barriers.end()) {
-    fault("no mbarrier has been initialised at offset ", address - SharedMemory::kFirstAddress);
+    fault("no mbarrier has been initialised at offset ", SharedMemory::offset_of(address));
   }
   return found->second;
 }
@@ -25,6 +25,12 @@ void flip_if_complete(MemoryBarrier& barrier) {
 void release_loads(MemoryBarrier& barrier) {
   for (Action& load : barrier.loads) grid->later(std::move(load));
   barrier.loads.clear();
+}
+
+void arrive(MemoryBarrier& barrier) {
+  if (barrier.missing == 0) fault("an mbarrier gets more than its ", barrier.arrivals, " arrivals");
+  --barrier.missing;
+  flip_if_complete(barrier);
 }
 
 int threads_expected(const Block& block, const NamedBarrier& barrier) {
@@ -67,15 +73,39 @@ const uint64_t* gather(const char* what, uint64_t value) {
 void initialize_barrier(uint32_t barrier, int arrivals) {
   self->block->shared.check("an mbarrier", barrier, 8, 8);
   if (arrivals < 1) fault("an mbarrier is initialised with ", arrivals, " arrivals");
-  self->block->memory_barriers[barrier] = {.arrivals = arrivals, .missing = arrivals};
+  self->block->memory_barriers[SharedMemory::offset_of(barrier)] = {.arrivals = arrivals,
+                                                                    .missing = arrivals};
 }
 
 void arrive_at_barrier(uint32_t barrier, uint32_t bytes) {
   MemoryBarrier& state = barrier_at(barrier);
-  if (state.missing == 0) fault("an mbarrier gets more than its ", state.arrivals, " arrivals");
   state.bytes += bytes;
-  --state.missing;
-  flip_if_complete(state);
+  arrive(state);
+}
+
+Block& block_of_rank(uint32_t rank) {
+  const Cluster& cluster = *self->block->cluster;
+  if (rank >= cluster.blocks.size()) fault("the cluster has no block of rank ", rank);
+  if (cluster.barrier.phase == 0) fault("a block is reached into before any sync_cluster()");
+  if (cluster.blocks[rank] == nullptr) fault("the cluster's block of rank ", rank, " has ended");
+  return *cluster.blocks[rank];
+}
+
+void arrive_in_block(uint32_t barrier, uint32_t rank) {
+  arrive(barrier_at(barrier, block_of_rank(rank)));
+}
+
+void sync_cluster() {
+  gather("a cluster's barrier", 0);
+  Cluster& cluster = *self->block->cluster;
+  NamedBarrier& barrier = cluster.barrier;
+  barrier.expected = static_cast<int>(cluster.blocks.size() * self->block->threads.size());
+  ++barrier.arrived;
+  barrier.waiting.push_back(self);
+  open_if_complete(*self->block, barrier);
+  grid->suspend([&] {
+    return concat("waiting for its cluster, of which ", barrier.arrived, " threads have come");
+  });
 }
 
 bool test_barrier(uint32_t barrier, uint32_t parity) {
@@ -88,16 +118,15 @@ void wait_on_barrier(uint32_t barrier, uint32_t parity) {
     release_loads(state);
     state.waiting.push_back(self);
     grid->suspend([&] {
-      return concat("waiting on the mbarrier at offset ", barrier - SharedMemory::kFirstAddress,
+      return concat("waiting on the mbarrier at offset ", SharedMemory::offset_of(barrier),
                     ", whose phase ", state.phase, " lacks ", state.missing, " of ", state.arrivals,
                     " arrivals and ", state.bytes, " bytes");
     });
   }
 }
 
-void land_on_barrier(uint32_t barrier, uint32_t bytes, Action copy) {
-  MemoryBarrier& state = barrier_at(barrier);
-  Block& block = *self->block;
+void land_on_barrier(Block& block, uint32_t barrier, uint32_t bytes, Action copy) {
+  MemoryBarrier& state = barrier_at(barrier, block);
   ++block.unfinished_loads;
   state.loads.emplace_back([&state, &block, bytes, copy = std::move(copy)] {
     copy();
@@ -115,9 +144,7 @@ void arrive_after_copies(uint32_t barrier) {
   state.loads.emplace_back([&state, &block, copy = self->copies.take()] {
     copy();
     --block.unfinished_loads;
-    if (state.missing == 0) fault("an mbarrier gets more than its ", state.arrivals, " arrivals");
-    --state.missing;
-    flip_if_complete(state);
+    arrive(state);
   });
   if (!state.waiting.empty()) release_loads(state);
 }

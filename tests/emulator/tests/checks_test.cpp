@@ -143,6 +143,25 @@ TEST_F(Checks, RacesWithTheAsyncProxyAreReported) {
               HasSubstr("ends with a TMA load under way"));
 }
 
+TEST_F(Checks, ABlockMustBeRunningWhileItsTwinReachesIntoIt) {
+  const auto in_cluster = [](const char* body) {
+    return report_of({.body = body, .blocks = 2, .cluster_blocks = 2});
+  };
+  EXPECT_THAT(in_cluster("arrive_in_block(barriers[0], 1, t + blockIdx.x == 0);"),
+              HasSubstr("before any sync_cluster()"));
+  EXPECT_THAT(in_cluster(R"(
+    sync_cluster();
+    if (blockIdx.x == 1) return;
+    for (int i = 0; i < 10000; ++i) sync_warp();
+    arrive_in_block(barriers[0], 1, t == 0);)"),
+              HasSubstr("the cluster's block of rank 1 has ended"));
+  EXPECT_THAT(in_cluster(R"(
+    sync_cluster();
+    if (t + blockIdx.x == 0) copy_to_block(words, words, 16, barriers[0], 1), words[0] = 0;
+    sync_cluster();)"),
+              HasSubstr("race: a store overwrites offset 0"));
+}
+
 TEST_F(Checks, OtherMisuseIsReported) {
   EXPECT_THAT(report_of({"t < 16 ? sync_warp() : void(elect());"}), HasSubstr("divergence"));
   EXPECT_THAT(report_of({"data[t] /= t;"}), HasSubstr("division by zero"));

@@ -12,6 +12,7 @@ struct Parameters {
 
 std::string source_of(const Probe& probe) {
   return concat(R"(
+#include "ptx/cluster.cuh"
 #include "ptx/global.cuh"
 #include "ptx/math.cuh"
 #include "ptx/mma_sync.cuh"
@@ -42,8 +43,9 @@ extern "C" __global__ __launch_bounds__()",
 
 Words Probe::run(Words data) const {
   const gpu::DeviceScope scope(0);
-  const gpu::Kernel kernel = gpu::load_kernel(scope, {"probe", source_of(*this), "sm_90a"}, "probe",
-                                              threads, 4 * kSharedWords + 1024);
+  gpu::Kernel kernel = gpu::load_kernel(scope, {"probe", source_of(*this), "sm_90a"}, "probe",
+                                        threads, 4 * kSharedWords + 1024);
+  kernel.cluster_blocks = cluster_blocks;
   const conformance::Mirror mirror(data.data(), data.size() * sizeof(uint32_t));
   Parameters parameters{.data = mirror.data()};
   if (std::optional<gpu::TensorMapShape> shape = map) {

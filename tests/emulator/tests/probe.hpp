@@ -36,6 +36,7 @@ struct Probe {
   uint32_t blocks = 1;
   std::optional<gpu::TensorMapShape> map;
   gpu::Start start = gpu::Start::kInOrder;
+  uint32_t cluster_blocks = 1;
 };
 
 template <class Function>

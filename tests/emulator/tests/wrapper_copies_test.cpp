@@ -92,6 +92,37 @@ TEST(Wrappers, ARaisedCountFollowsTheSumsOfBlocks) {
   EXPECT_THAT(slice(got, 32, 2), ElementsAre(3, bits_of(6)));
 }
 
+// Each block sends its number to its twin, and the two meet at the second barrier in between.
+TEST(Wrappers, BlocksOfAClusterCopyAndArriveAcross) {
+  const Words got = Probe{.body = R"(
+    const uint32_t twin = blockIdx.x % 2 ^ 1;
+    sync_cluster();
+    words[t] = 100 * blockIdx.x + t;
+    publish_to_async_proxy();
+    sync_warp();
+    arrive_in_block(barriers[1], twin, t == 7);
+    wait(barriers[1], 0);
+    if (elect()) {
+      copy_to_block(words + 32, words, 128, barriers[0], twin);
+      arrive_expecting(barriers[0], 128);
+    }
+    wait(barriers[0], 0);
+    data[32 * blockIdx.x + t] = words[32 + t];
+    sync_cluster();)",
+                          .blocks = 8,
+                          .cluster_blocks = 2}
+                        .run(Words(256));
+
+  EXPECT_EQ(got, tabulate(256, [](int i) { return 100 * (i / 32 ^ 1) + i % 32; }));
+}
+
+// The manual leaves this open. A GPU does it, and descriptors must allow for it.
+TEST(Wrappers, ASharedAddressHoldsItsBlocksRank) {
+  const Probe probe{.body = "data[blockIdx.x] = address >> 24;", .blocks = 4, .cluster_blocks = 2};
+
+  EXPECT_THAT(probe.run(Words(4)), ElementsAre(0, 1, 0, 1));
+}
+
 // Boxes are 16 rows of 64 elements. Their tensors lie in the first 8192 elements, and have 40
 // columns in rows 48 apart. Each element holds its own index plus 1.
 constexpr int kTensorElements = 8192;
@@ -149,6 +180,26 @@ TEST(Wrappers, BoxesLoadSwizzledWithZerosOutside) {
     EXPECT_EQ(slice(got, 4096, 512),
               tabulate_halves(kBoxElements, [&](int place) { return box.element_at(place) + 1; }))
         << box.coordinates;
+  }
+}
+
+TEST(Wrappers, ABoxLandsInBothBlocksOfACluster) {
+  for (const Box& box : {dense_box(9), packed_box()}) {
+    const Words got =
+        Probe{.body = concat("const auto at = ", box.coordinates, R"(;
+      sync_cluster();
+      if (t == 0) arrive_expecting(barriers[0], 2048);
+      if (t == 0 && blockIdx.x == 1) load_box_twice(words, map, at, barriers[0]);
+      wait(barriers[0], 0);
+      for (int i = t; i < 512; i += 32) data[4096 + 512 * blockIdx.x + i] = words[i];
+      sync_cluster();)"),
+              .blocks = 2,
+              .map = box.map,
+              .cluster_blocks = 2}
+            .run(tabulate_halves(kTensorElements + 2 * kBoxElements, [](int i) { return i + 1; }));
+
+    const auto want = [&](int place) { return box.element_at(place % kBoxElements) + 1; };
+    EXPECT_EQ(slice(got, 4096, 1024), tabulate_halves(2 * kBoxElements, want)) << box.coordinates;
   }
 }
 
