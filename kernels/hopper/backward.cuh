@@ -7,18 +7,18 @@
 #pragma once
 
 #include "hopper/backward_courier.cuh"
-#include "hopper/backward_parts.cuh"
 #include "hopper/backward_scores.cuh"
 
 namespace fulmen::hopper::backward {
 
 constexpr bool kSplit = kRoles == Roles::kSplit;
-// At S and its exponentials. It gains up to 3%, but loses with dropout.
-constexpr bool kTakeTurns = !kSplit && !kFeatures.has_dropout();
+// At S and its exponentials. It gains up to 3%, but loses with dropout and in long walks at head
+// dim 64.
+constexpr bool kTakeTurns = !kSplit && !kFeatures.has_dropout() && (kInLine || kQueryTile == 64);
 constexpr int kUpdateParts = kConfig.qk_dim == 256 ? 2 : 1;
 constexpr int kLoaderRegisters = kSharedDq ? 24 : 32;
-constexpr int kDqRegisters = 64;
-constexpr int kConsumerRegisters = kSharedDq ? 240 : 208;
+constexpr int kDqRegisters = kTwins && kTwinPieces == 2 ? 96 : 64;
+constexpr int kConsumerRegisters = kSharedDq ? 240 : (512 - kLoaderRegisters - kDqRegisters) / 2;
 
 // A warpgroup that owns dV, dK or both, of 64 keys.
 template <bool kDv, bool kDk>
@@ -31,7 +31,7 @@ class Consumer {
         values_(shared.v, shared.v_gates),
         queries_(shared.queries, shared.query_gates),
         scores_(shared.ds, shared.ds_gates),
-        weights_(shared.weights, shared.weight_gates),
+        weights_(shared.ds, shared.weight_gates),
         adder_(p, shared, kSharedDq ? warp : 0),
         turns_(kSplit ? 0 : 1 - warp / 4),  // The upper keys may end early, so they go first.
         warp_row_(warp * kWarpRows) {}
@@ -75,10 +75,11 @@ class Consumer {
     queries_.acquire();
     turns_.take(), turns_.pass();
     values_.ahead().release_last(is_final);
-    queries_.release();
-    write_rows(scores_.claim(), warp_row_, NarrowScores{});
-    scores_.publish();
+    release_queries();
+    send_score_gradients(NarrowScores{});
   }
+
+  FULMEN_INLINE void release_queries() { kTwins ? release_to_twins(queries_) : queries_.release(); }
 
   FULMEN_INLINE void take_step(const Item& item, bool is_final) {
     const QueryStage& stage = queries_.acquire();
@@ -124,42 +125,46 @@ class Consumer {
         start_dv();
       }
       start_update<kElement, kUpdateParts>(dk_, ds, stage.q);
-      write_rows(scores_.claim(), warp_row_, ds);
-      scores_.publish();
+      send_score_gradients(ds);
     }
     ptx::wait_for_mma<0>();
     if constexpr (kDk) pin(dk_);
     if constexpr (kDv) pin(dv_);
-    queries_.release();
+    release_queries();
   }
 
   FULMEN_INLINE void send_weights(const NarrowScores& p) {
-    SentWeights& to = weights_.claim();
-    UNROLLED
-    for (int i = 0; i < p.kSize / 4; ++i) {
-      to.x[i][threadIdx.x % kGroupThreads] = {p.x[4 * i], p.x[4 * i + 1], p.x[4 * i + 2],
-                                              p.x[4 * i + 3]};
-    }
+    write_rows<false>(scores_.claim().own(), warp_row_, p);
+    scores_.advance();
     weights_.publish();
   }
 
   FULMEN_INLINE NarrowScores receive_weights() {
-    const SentWeights& from = weights_.acquire();
-    NarrowScores p;
-    UNROLLED
-    for (int i = 0; i < p.kSize / 4; ++i) {
-      const uint4 four = from.x[i][threadIdx.x % kGroupThreads];
-      p.x[4 * i] = four.x, p.x[4 * i + 1] = four.y, p.x[4 * i + 2] = four.z,
-              p.x[4 * i + 3] = four.w;
-    }
+    const NarrowScores p = read_rows<false>(weights_.acquire().own(), warp_row_);
     ptx::sync_warp();
-    weights_.release();
+    weights_.advance();
     return p;
+  }
+
+  // With split roles, whoever sent P has claimed the stage.
+  FULMEN_INLINE void send_score_gradients(const NarrowScores& ds) {
+    ScoreStage& stage = kSplit ? scores_.slot() : scores_.claim();
+    write_rows(stage.own(), warp_row_, ds);
+    if constexpr (!kTwins) return scores_.publish();
+    constexpr uint32_t kBytes = kWarpRows * sizeof(stage.own().slabs[0][0]);
+    ptx::sync_warp();
+    if (ptx::elect()) {
+      ptx::copy_to_block(stage.from_twin().slabs[0][warp_row_], stage.own().slabs[0][warp_row_],
+                         kBytes, scores_.full(), twin_rank() ^ 1);
+      ptx::arrive_expecting(scores_.full(), kBytes);
+    }
+    scores_.advance();
   }
 
   // Returns whether that gave the totals.
   FULMEN_INLINE bool add_other_parts(const Item& item) {
-    const PartSums sums(p_, item, ptx::warp() - 4, warp_row_);
+    const PartSums<kConfig.qk_dim + kConfig.v_dim> sums(p_, item, p_.split.parts(), ptx::warp() - 4,
+                                                        warp_row_);
     if constexpr (kDk) sums.add(dk_, 0);
     if constexpr (kDv) sums.add(dv_, kConfig.qk_dim);
     return sums.finish();
@@ -194,7 +199,7 @@ class Consumer {
         }
         wait_for_stores();
       }
-      queries_.release();
+      release_queries();
     }
   }
 
@@ -203,8 +208,8 @@ class Consumer {
   Ring<KeyTile, kConfig.k_stages> keys_;
   Ring<ValueTile, kConfig.v_stages> values_;
   Ring<QueryStage, kConfig.q_stages> queries_;
-  Ring<ScoreTile, kConfig.ds_stages> scores_;
-  Ring<SentWeights, 1> weights_;
+  Ring<ScoreStage, kConfig.ds_stages> scores_;
+  Ring<ScoreStage, kConfig.ds_stages> weights_;  // The same stages, while they hold P.
   DqAdder adder_;
   Turns<kTakeTurns ? 2 : 1> turns_;
   int warp_row_;
@@ -222,8 +227,8 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     constexpr int kDqWarps = kSharedDq ? 0 : 4;  // That do nothing else.
     shared.k_gates.initialize(1, kKeyWarps + kDqWarps);
     shared.v_gates.initialize(1, kKeyWarps);
-    shared.query_gates.initialize(1, 8);
-    shared.ds_gates.initialize(kKeyWarps, 4 * kDqGroups);
+    shared.query_gates.initialize(1, kConsumerWarps * kConfig.blocks);
+    shared.ds_gates.initialize(kKeyWarps, 4 * kDqGroups * kConfig.blocks);
     shared.weight_gates.initialize(4, 4);
     shared.queue.initialize((kInLine ? 3 : 1) + kConsumerWarps + kDqWarps);
     for (int slot = 0; slot < kDqSlots; ++slot) {
@@ -234,8 +239,10 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     ptx::initialize(shared.dq_baton[0], 1);
     ptx::initialize(shared.dq_baton[1], 1);
     shared.share_gates.initialize(1, 4 * kDqGroups + (kInLine ? 1 : 0));
+    if constexpr (kTwins) shared.post.initialize();
   }
   ptx::publish_barriers();
+  if constexpr (kTwins) ptx::sync_cluster();
   ptx::wait_for_earlier_kernels();
   if constexpr (!kInLine) ptx::let_next_kernel_start();
 
@@ -247,7 +254,11 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
     if (kInLine && warp >= 2) Courier(p, shared, warp - 2).run();
   } else if (!kSharedDq && warp >= 12) {
     ptx::shrink_registers<kDqRegisters>();
-    compute_dq(p, shared, warp - 12);
+    if constexpr (kTwins) {
+      compute_dq<TwinDqAdder<Shared>>(p, shared, warp - 12);
+    } else {
+      compute_dq<DqAdder>(p, shared, warp - 12);
+    }
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     if constexpr (!kSplit) {
@@ -258,6 +269,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_backwa
       Consumer<false, true>(p, shared, warp - 8).run();
     }
   }
+  if constexpr (kTwins) ptx::sync_cluster();
 }
 
 }  // namespace fulmen::hopper::backward

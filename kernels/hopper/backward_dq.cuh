@@ -28,7 +28,7 @@ class DqAdder {
   // Takes the next dS, and calls done() once it has no more need of K.
   template <class Done>
   FULMEN_INLINE void add(const Item& item, const KeyTile& k, Done done) {
-    const ScoreTile& ds = scores_.acquire();
+    const ScoreTile& ds = scores_.acquire().own();
     const int first = kSharedDq ? (warp_ / 4 + step_parity()) % 2 : 0;
     Role role = Role::kNothing;
     ROLLED
@@ -72,14 +72,8 @@ class DqAdder {
     for (int i = 0; i < 8; ++i) staged.x[i][ptx::lane()] = dq.four(i);
   }
 
-  // Four pieces would queue for one slot, and are sooner added straight from registers.
   FULMEN_INLINE void send(const Piece& dq, int piece, uint32_t slot) {
     WarpPiece& sums = dq_sums_at(p_, shares_.slot().record).pieces[piece][warp_ % 4];
-    if constexpr (kPieces >= 4 * kDqSlots) {
-      UNROLLED
-      for (int i = 0; i < 8; ++i) ptx::add_atomically(&sums.x[i][ptx::lane()], dq.four(i));
-      return;
-    }
     wait_for_stores<kConfig.dq_stages - 1>();
     stage(dq, slot);
     ptx::publish_to_async_proxy();
@@ -116,16 +110,64 @@ class DqAdder {
 
   const BackwardParameters& p_;
   Shared& shared_;
-  Ring<ScoreTile, kConfig.ds_stages> scores_;
+  Ring<ScoreStage, kConfig.ds_stages> scores_;
   Ring<Share, kShareStages> shares_;
   int warp_;
   uint32_t slot_parities_ = 0;
 };
 
+// The pieces that a twin takes at once. Two need fewer loads from shared memory and give dS back
+// sooner, but leave the consumers no registers for ranges or features.
+constexpr int kTwinPieces = kFeatures.has_hooks() || kConfig.ranges ? 1 : 2;
+
+// One warp's part of a twin's half of dQ. Going by the keys of both blocks, it makes half as many
+// sums in global memory, whose rate would otherwise bound the kernel.
+template <class Shared>  // So that only twins compile it.
+class TwinDqAdder {
+ public:
+  FULMEN_INLINE TwinDqAdder(const BackwardParameters& p, Shared& shared, int warp)
+      : p_(p),
+        shared_(shared),
+        scores_(shared.ds, shared.ds_gates),
+        shares_(shared.shares, shared.share_gates),
+        warp_(warp) {}
+
+  FULMEN_INLINE void add(const Item& /*item*/, const KeyTile& k, const auto& done) {
+    ScoreStage& ds = scores_.acquire();
+    ROLLED
+    for (int slab = 0; slab < kSlabs; slab += kTwinPieces) {
+      const int piece = first_twin_column() / kSlabColumns + slab;
+      Accumulator<kTwinPieces * kSlabColumns> dq;
+      start_transpose_product<kElement>(dq, ds.own().slabs[0], k.slabs[piece]);
+      start_transpose_product<kElement, true>(dq, ds.from_twin().slabs[0],
+                                              shared_.twin_k.slabs[slab]);
+      DqSums& sums = dq_sums_at(p_, shares_.acquire().record);
+      finish<0>(dq);
+      if (slab + kTwinPieces == kSlabs) release_to_twins(scores_), done();
+      UNROLLED
+      for (int i = 0; i < 8 * kTwinPieces; ++i) {
+        ptx::add_atomically(&sums.pieces[piece + i / 8][warp_].x[i % 8][ptx::lane()], dq.four(i));
+      }
+    }
+    ptx::sync_warp();
+    shares_.release();
+  }
+
+ private:
+  static constexpr int kSlabs = kTwinColumns / kSlabColumns;
+
+  const BackwardParameters& p_;
+  Shared& shared_;
+  Ring<ScoreStage, kConfig.ds_stages> scores_;
+  Ring<Share, kShareStages> shares_;
+  int warp_;
+};
+
 // The warpgroup that does nothing else.
+template <class Adder>
 FULMEN_INLINE void compute_dq(const BackwardParameters& p, Shared& shared, int warp) {
   Ring keys(shared.k, shared.k_gates);
-  DqAdder adder(p, shared, warp);
+  Adder adder(p, shared, warp);
   for_each_item(shared.queue, [&](const Item& item) {
     const KeyTile& k = keys.acquire();
     const int steps = ptx::uniform(item.steps);

@@ -1,8 +1,9 @@
 // The work of the main backward kernel: which item a ticket stands for, and the steps of an item.
 #pragma once
 
-#include "hopper/backward_records.cuh"
+#include "hopper/backward_parts.cuh"
 #include "hopper/bias.cuh"
+#include "hopper/twins.cuh"
 
 namespace fulmen::hopper::backward {
 
@@ -22,8 +23,8 @@ struct alignas(16) Item : ItemPattern<kFeatures.dropout == DropoutSource::kDrawn
   Extent queries;
   Extent keys;
   int32_t kv_head;
-  int32_t first_key;
-  Span tiles;  // Of queries.
+  int32_t first_key;  // Of this block's tile, which for the second twin may lie past the end.
+  Span tiles;         // Of queries.
   int32_t first_head;
   int32_t heads;
   int32_t steps;         // May be 0.
@@ -42,9 +43,9 @@ struct alignas(16) Item : ItemPattern<kFeatures.dropout == DropoutSource::kDrawn
     return {tiles.begin * kStepCells, lesser(end * kStepCells, ceil_div(queries.length, kCell))};
   }
   FULMEN_INLINE auto cells(const BackwardParameters& p, int member) const {
-    const Span tile{first_key, lesser(first_key + kKeyTile, keys.length)};
-    return Cells<kKeyTile / kCell>(p.features.map.any_by_key, kPacked, place(first_head + member),
-                                   keys, tile);
+    const int first = kTwins ? first_key & -kItemKeys : first_key;
+    return Cells<kItemKeys / kCell>(p.features.map.any_by_key, kPacked, place(first_head + member),
+                                    keys, {first, lesser(first + kItemKeys, keys.length)});
   }
 };
 
@@ -140,14 +141,6 @@ FULMEN_INLINE void choose_pattern(const BackwardParameters& p, auto& item) {
   }
 }
 
-// The n-th of `count` nearly equal runs of a span.
-FULMEN_INLINE Span run_of(Span whole, uint32_t n, uint32_t count) {
-  const auto at = [&](uint32_t i) {
-    return whole.begin + static_cast<int>(whole.size() * i / count);
-  };
-  return {at(n), at(n + 1)};
-}
-
 // Fills in the item of a key tile's slot. Returns false if there is none. The whole warp calls it.
 FULMEN_INLINE bool make_item(const BackwardParameters& p, uint32_t unit_or_part, int slot,
                              Walk walk, Item& item) {
@@ -159,8 +152,9 @@ FULMEN_INLINE bool make_item(const BackwardParameters& p, uint32_t unit_or_part,
                                 geometry.keys.sequences, geometry.kv_heads,
                                 static_cast<int>(unit_or_part - beyond + beyond / split.parts()));
   const TilePlace tile =
-      place_of_slot(kPacked, geometry.keys, unit / geometry.kv_heads, slot, kKeyTile);
+      place_of_slot(kPacked, geometry.keys, unit / geometry.kv_heads, slot, kItemKeys);
   if (tile.tokens.empty()) return false;
+  const int rank = kTwins ? static_cast<int>(twin_rank()) : 0;
 
   const Extent queries = extent_of(kPacked, geometry.queries, tile.sequence);
   const int first_head = unit % geometry.kv_heads * geometry.group;
@@ -170,12 +164,11 @@ FULMEN_INLINE bool make_item(const BackwardParameters& p, uint32_t unit_or_part,
   item.queries = queries;
   item.keys = tile.extent;
   item.kv_head = unit % geometry.kv_heads;
-  item.first_key = tile.tokens.begin;
+  item.first_key = tile.tokens.begin + rank * kKeyTile;
   item.sequence = tile.sequence;
   item.part = static_cast<uint16_t>(part);
-  item.split_tile = unit_or_part < split.first_unit
-                        ? -1
-                        : static_cast<int>(beyond / split.parts() * p.sections.ranks) + slot;
+  const int split_slot = static_cast<int>(beyond / split.parts() * p.sections.ranks) + slot;
+  item.split_tile = unit_or_part < split.first_unit ? -1 : split_slot * kConfig.blocks + rank;
   const Band band = geometry.band.resolve(queries.length, tile.extent.length);
   // In the order of the keys, a short item that went head by head would be held to the pace of a
   // long one.
@@ -210,9 +203,9 @@ FULMEN_INLINE bool make_item(const BackwardParameters& p, uint32_t unit_or_part,
 // ticket: a long one that walks down to its diagonal, then a short one that walks up from its own.
 // All blocks of a head then read the same queries at the same time, which keeps them in L2.
 FULMEN_INLINE void schedule(const BackwardParameters& p, WorkQueue<Item>& queue,
-                            const auto& start) {
+                            [[maybe_unused]] TicketPost& post, const auto& start) {
   Scheduler<Item> scheduler(queue);
-  scheduler.run<kInKeyOrder>(p.tickets, [&](uint32_t ticket) {
+  const auto work = [&](uint32_t ticket) {
     const int slots = static_cast<int>(p.sections.ranks);
     const uint32_t pairs = ceil_div(p.sections.ranks, 2U);
     const bool paired = !kPacked && !kInLine && ticket < p.paired_tickets;
@@ -229,7 +222,14 @@ FULMEN_INLINE void schedule(const BackwardParameters& p, WorkQueue<Item>& queue,
       if (!paired || 2 * job.rank + 1 >= slots) break;
       job.rank = slots - 1 - job.rank;
     }
-  });
+  };
+  if constexpr (kTwins) {
+    ROLLED
+    for (uint32_t ticket = 0; (ticket = post.draw(p.tickets)) < p.tickets.count;) work(ticket);
+    scheduler.end();
+  } else {
+    scheduler.run<kInKeyOrder>(p.tickets, work);
+  }
 }
 
 }  // namespace fulmen::hopper::backward

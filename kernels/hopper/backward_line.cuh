@@ -25,16 +25,6 @@ struct Share {
 };
 constexpr int kShareStages = 4;
 
-FULMEN_INLINE int take_number(uint32_t& arrivals) {
-  return static_cast<int>(ptx::count_and_wrap(&arrivals, ~0U));
-}
-
-// How many shares must have landed before the one that has `earlier` ahead of it. The first stores
-// the sums and the last reads them, but those between them need no order.
-FULMEN_INLINE int shares_needed(const BackwardParameters& p, int earlier, bool is_last) {
-  return p.is_strict || is_last ? earlier : lesser(earlier, 1);
-}
-
 // Takes the item's place in the line of those that add to a step's dQ. The whole warp calls it.
 FULMEN_INLINE void take_place(Share& share, const BackwardParameters& p, const Item& item,
                               const Step& step, bool by_key) {

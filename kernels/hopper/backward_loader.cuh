@@ -32,19 +32,27 @@ struct QueryStage : BiasStaging<kConfig.staged_bias> {
   Tile<kQueryTile, kConfig.v_dim> dout;
 };
 
-// P on its way from a thread of the dV warpgroup to its twin in the dK warpgroup.
-struct SentWeights {
-  uint4 x[kRoles == Roles::kSplit ? kQueryTile / 16 : 1]
-         [kRoles == Roles::kSplit ? kGroupThreads : 1];
+// With split roles, the block's own tile first carries P from the dV warpgroup to the other.
+struct ScoreStage {
+  ScoreTile tiles[kConfig.blocks];
+
+  FULMEN_INLINE ScoreTile& own() { return tiles[0]; }
+  FULMEN_INLINE ScoreTile& from_twin() { return tiles[kConfig.blocks - 1]; }
 };
+
+// A twin computes these columns of dQ, from the keys of both.
+constexpr int kTwinColumns = 2 * kSlabColumns;
+FULMEN_INLINE int first_twin_column() { return static_cast<int>(twin_rank()) * kTwinColumns; }
 
 struct Shared {
   KeyTile k[kConfig.k_stages];
   ValueTile v[kConfig.v_stages];
   QueryStage queries[kConfig.q_stages];
-  ScoreTile ds[kConfig.ds_stages];
-  WarpPiece dq[kDqSlots][4];
-  SentWeights weights[1];
+  ScoreStage ds[kConfig.ds_stages];
+  union {
+    WarpPiece dq[kDqSlots][4];
+    Tile<kGroupRows, kTwinColumns> twin_k;  // Twins add to dQ straight from registers.
+  };
   RecordFront records[kConfig.q_stages];
   uint32_t full_cells[kConfig.q_stages];  // With a map: a bit for each 64 keys.
   Share shares[kShareStages];
@@ -53,22 +61,37 @@ struct Shared {
   Gates<kShareStages> share_gates;
   Gates<kConfig.q_stages> query_gates;
   Gates<kConfig.ds_stages> ds_gates;
-  Gates<1> weight_gates;
+  Gates<kConfig.ds_stages> weight_gates;
   ptx::Barrier dq_open[kDqSlots];
   ptx::Barrier dq_staged[2][kDqSlots];  // For each courier, like the next.
   ptx::Barrier dq_baton[2];
   WorkQueue<Item> queue;
+  TicketPost post;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+FULMEN_INLINE void load_next_k(Ring<KeyTile, kConfig.k_stages>& keys, const BackwardParameters& p,
+                               Shared& shared, const Place<kPacked>& place) {
+  if constexpr (!kTwins) return load_next(keys, p.k, place);
+  KeyTile& own = keys.claim();
+  if (ptx::elect()) {
+    const Place<kPacked> other{place.extent, place.head, place.token ^ kKeyTile,
+                               first_twin_column()};
+    ptx::arrive_expecting(keys.full(), sizeof(own) + sizeof(shared.twin_k));
+    start_load(own, p.k, place, keys.full());
+    start_load(shared.twin_k, p.k, other, keys.full());
+  }
+  keys.advance();
+}
 
 FULMEN_INLINE void load_keys(const BackwardParameters& p, Shared& shared) {
   Ring keys(shared.k, shared.k_gates);
   Ring values(shared.v, shared.v_gates);
-  schedule(p, shared.queue, [&](const Item& item) {
+  schedule(p, shared.queue, shared.post, [&](const Item& item) {
     const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
-    if (kConfig.k_stages > 1) load_next(keys, p.k, place);
+    if (kConfig.k_stages > 1) load_next_k(keys, p, shared, place);
     load_next(values, p.v, place);
-    if (kConfig.k_stages == 1) load_next(keys, p.k, place);
+    if (kConfig.k_stages == 1) load_next_k(keys, p, shared, place);
   });
 }
 
@@ -78,6 +101,19 @@ FULMEN_INLINE void load_bias(auto& stage, const BackwardParameters& p, const Ite
   if constexpr (kConfig.staged_bias) {
     start_bias_load(stage.bias, p.bias, p.features.terms.biases[0], item.place(place.head),
                     place.token, item.first_key, barrier);
+  }
+}
+
+// Twins load one tile each, for both.
+FULMEN_INLINE void load_q_and_dout(QueryStage& stage, const BackwardParameters& p,
+                                   const Place<kPacked>& place, ptx::Barrier& barrier) {
+  if constexpr (!kTwins) {
+    start_load(stage.q, p.q, place, barrier);
+    start_load(stage.dout, p.dout_map, place, barrier);
+  } else if (twin_rank() == 0) {
+    start_load_twice(stage.q, p.q, place, barrier);
+  } else {
+    start_load_twice(stage.dout, p.dout_map, place, barrier);
   }
 }
 
@@ -98,8 +134,7 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
         if (kFeatures.mapped) shared.full_cells[queries.stage()] = step.full_cells();
         ptx::arrive_expecting(queries.full(), sizeof(QueryStage) + sizeof(RecordFront));
         const Place<kPacked> place = step.place(item);
-        start_load(stage.q, p.q, place, queries.full());
-        start_load(stage.dout, p.dout_map, place, queries.full());
+        load_q_and_dout(stage, p, place, queries.full());
         load_bias(stage, p, item, place, queries.full());
         const int record = step.record(p, item);
         ptx::load_bytes(&shared.records[queries.stage()], &record_at(p, record),

@@ -30,6 +30,7 @@ struct BackwardConfig {
   Features features;
 
   Roles roles;
+  int blocks;  // That share an item: 1, or 2 twins, each with a tile of keys and half of dQ.
   int query_tile;
   int k_stages;
   int v_stages;
@@ -39,6 +40,7 @@ struct BackwardConfig {
   bool staged_bias;  // The first bias comes by TMA, not straight into registers.
 
   constexpr int key_tile() const { return roles == Roles::kSplit ? kGroupRows : 2 * kGroupRows; }
+  constexpr int item_keys() const { return blocks * key_tile(); }
   constexpr int threads() const { return (roles == Roles::kSharedDq ? 3 : 4) * kGroupThreads; }
   constexpr int record_bytes() const { return fulmen::record_bytes(query_tile, ranges); }
 };
@@ -50,8 +52,8 @@ struct Split {
   uint32_t by_heads = 1;
   uint32_t by_queries = 1;
   int32_t least_steps = 0;  // An item with fewer stays whole.
-  // Of each key tile of those units: counts for each consumer warp, and fp32 sums of dK and dV.
-  uint32_t key_tiles = 0;
+  // Of each tile that is split: counts for each consumer warp, and fp32 sums of its gradients.
+  uint32_t tiles = 0;
   void* counts = nullptr;
   void* sums = nullptr;
 

@@ -40,6 +40,9 @@ FULMEN_INLINE DqSums& dq_sums_at(const BackwardParameters& p, int index) {
 }
 
 constexpr int kKeyTile = kConfig.key_tile();
+constexpr int kItemKeys = kConfig.item_keys();
+constexpr bool kTwins = kConfig.blocks == 2;
+static_assert(!kTwins || (!kInLine && kRoles == Roles::kSplit && kPieces == 4));
 
 // In the order of the keys, each key tile must take its turn at every tile of queries whose keys
 // lie around it, so it skips only those at the ends of its walk.
@@ -108,7 +111,7 @@ FULMEN_INLINE void write_dq(const BackwardParameters& p, const BlockTile& tile) 
 }
 
 FULMEN_INLINE void prepare_launch(const BackwardParameters& p) {
-  for (uint32_t i = threadIdx.x; i < p.split.key_tiles * kConsumerWarps; i += kHelperThreads) {
+  for (uint32_t i = threadIdx.x; i < p.split.tiles * kConsumerWarps; i += kHelperThreads) {
     static_cast<PartCounts*>(p.split.counts)[i] = {};
   }
   if (!kPacked || !kInKeyOrder || p.is_sorted == nullptr) return;

@@ -23,9 +23,18 @@ FULMEN_INLINE void finish(Accumulator<kColumns>& result) {
 // Descriptors count in units of 16 bytes.
 constexpr uint32_t kRowUnits = kSlabColumns * 2 / 16;
 
+// In a cluster, an address has its block's rank from bit 24 up, where it would spoil a descriptor.
+constexpr uint32_t offset_bits_of(const auto& config) {
+  if constexpr (requires { config.blocks; }) {
+    if (config.blocks > 1) return (1 << 24) - 1;
+  }
+  return ~0U;
+}
+
 // Opaque to the compiler, which would otherwise keep every step's descriptor alive across a loop.
 FULMEN_INLINE uint32_t units_of(const void* start) {
-  uint32_t units = ptx::shared_address(start) / 16;
+  constexpr uint32_t kOffsetBits = offset_bits_of(kConfig);
+  uint32_t units = (ptx::shared_address(start) & kOffsetBits) / 16;
   ptx::pin(units);
   return units;
 }
@@ -87,16 +96,16 @@ FULMEN_INLINE void start_e4m3_update(Accumulator<kRowsB>& result, const Operand<
   ptx::commit_mma();
 }
 
-// result = A^T B, for one slab of each.
-template <Element kElement, int kDepth>
-FULMEN_INLINE void start_transpose_product(Accumulator<kSlabColumns>& result,
+// result = A^T B, or += if kAdd, for one slab of A and the slabs of B from this one on.
+template <Element kElement, bool kAdd = false, int kColumns, int kDepth>
+FULMEN_INLINE void start_transpose_product(Accumulator<kColumns>& result,
                                            const uint16_t (&a)[kDepth][kSlabColumns],
                                            const uint16_t (&b)[kDepth][kSlabColumns]) {
   const uint32_t a_units = units_of(a);
-  const uint32_t b_units = units_of(b);
+  const uint32_t b_units = units_of(b) + (kColumns > kSlabColumns ? kDepth * kRowUnits << 16 : 0);
   ptx::fence_mma();
-  ptx::mma_shared<kElement, false, true>(result.x, ptx::descriptor(a_units),
-                                         ptx::descriptor(b_units));
+  ptx::mma_shared<kElement, kAdd, true>(result.x, ptx::descriptor(a_units),
+                                        ptx::descriptor(b_units));
   UNROLLED
   for (int row = 16; row < kDepth; row += 16) {
     ptx::mma_shared<kElement, true, true>(result.x, ptx::descriptor(a_units + row * kRowUnits),

@@ -43,6 +43,7 @@ class Ring {
   }
   FULMEN_INLINE Slot& slot() const { return slots_[stage()]; }
   FULMEN_INLINE ptx::Barrier& full() const { return gates_.full[stage()]; }
+  FULMEN_INLINE ptx::Barrier& empty() const { return gates_.empty[stage()]; }
 
   // The next position if `next`, or else this one.
   FULMEN_INLINE Ring ahead(bool next = true) const {
@@ -58,7 +59,7 @@ class Ring {
 
   // A writer claims a slot, and then either has TMA fill it, or fills it and publishes it.
   FULMEN_INLINE Slot& claim() const {
-    ptx::wait(gates_.empty[stage()], parity() ^ 1);
+    ptx::wait(empty(), parity() ^ 1);
     return slot();
   }
   FULMEN_INLINE void publish() {
@@ -75,7 +76,7 @@ class Ring {
   FULMEN_INLINE bool is_full() const { return ptx::test(full(), parity()); }
   // Every lane must be done with the slot, as it is after a wgmma wait or ptx::sync_warp().
   FULMEN_INLINE void release() {
-    ptx::arrive(gates_.empty[stage()], ptx::lane() == 0);
+    ptx::arrive(empty(), ptx::lane() == 0);
     advance();
   }
   // For a slot that TMA refills, if the warp has loaded from it and may not have used the values
@@ -126,6 +127,13 @@ struct WorkQueue {
   FULMEN_INLINE void ask_for_next() { ptx::arrive(demand, ptx::lane() == 0); }
 };
 
+// The counter is back at zero after `draws` of them.
+FULMEN_INLINE uint32_t draw_ticket(const Tickets& tickets, uint32_t draws) {
+  uint32_t drawn = 0;
+  if (ptx::lane() == 0) drawn = ptx::count_and_wrap(tickets.counter, draws - 1);
+  return ptx::uniform(static_cast<int>(drawn));
+}
+
 template <class Item>
 class Scheduler {
  public:
@@ -139,15 +147,16 @@ class Scheduler {
   FULMEN_INLINE void run(const Tickets& tickets, Work work) {
     const uint32_t dealt = kDrawFirst ? 0 : gridDim.x;
     const auto draw = [&] {
-      uint32_t drawn = 0;
-      const uint32_t last = tickets.count - dealt + gridDim.x - 1;
-      if (ptx::lane() == 0) drawn = ptx::count_and_wrap(tickets.counter, last);
-      return dealt + ptx::uniform(static_cast<int>(drawn));
+      return dealt + draw_ticket(tickets, tickets.count - dealt + gridDim.x);
     };
     for (uint32_t ticket = kDrawFirst ? draw() : blockIdx.x; ticket < tickets.count;
          ticket = draw()) {
       work(ticket);
     }
+    end();
+  }
+
+  FULMEN_INLINE void end() {
     draft().is_end = true;
     cursor_.publish();
   }

@@ -88,6 +88,21 @@ FULMEN_INLINE void read_square(uint32_t (&pairs)[4], const Tile<kRows, kColumns>
       pairs, ptx::shared_address(tile.slabs[slab][row]) + (chunk ^ lane % 8) * 16);
 }
 
+// The same for every step.
+template <bool kTransposed, int kRows, int kColumns>
+FULMEN_INLINE Operand<kColumns> read_rows(const Tile<kRows, kColumns>& tile, int first) {
+  static_assert(!kTransposed || kRows == kColumns);
+  Operand<kColumns> values;
+  UNROLLED
+  for (int step = 0; step < kColumns / 16; ++step) {
+    uint32_t pairs[4];
+    read_square<kTransposed>(pairs, tile, first, step);
+    UNROLLED
+    for (int i = 0; i < 4; ++i) values.x[4 * step + i] = pairs[i];
+  }
+  return values;
+}
+
 // A warp sends its 16 rows to global memory by way of the same rows of `staging`, so the epilogue
 // needs no barrier between warps. The map's box is 16 rows high.
 template <int kRows, int kColumns, bool kPacked>

@@ -66,7 +66,7 @@ class Consumer {
         if constexpr (kGroup == 1) second_.release();
         ++second_.tiles;
       }
-      write_sums(item);
+      if (ptx::any(item.parts == 1) || add_other_parts(item)) write_sums(item);
     });
   }
 
@@ -87,7 +87,8 @@ class Consumer {
     } else {
       ptx::sync_named<2 * kGroupThreads>(1);
     }
-    NarrowScores left = is_dq() ? read<true>(scores) : read<false>(scores);
+    NarrowScores left =
+        is_dq() ? read_rows<true>(scores, warp_row_) : read_rows<false>(scores, warp_row_);
     ptx::sync_warp();
     scores_.release();
     steps_.release();
@@ -137,22 +138,10 @@ class Consumer {
       passing_.release();
     }
     Slab& scores = scores_.acquire();
-    const NarrowScores ds = to_score_gradients(p_, read<false>(scores), dp, step.record);
+    const NarrowScores ds =
+        to_score_gradients(p_, read_rows<false>(scores, warp_row_), dp, step.record);
     ptx::sync_warp();
     write_rows<false>(scores, warp_row_, ds);
-  }
-
-  template <bool kTransposed>
-  FULMEN_INLINE NarrowScores read(const Slab& scores) const {
-    NarrowScores values;
-    UNROLLED
-    for (int step = 0; step < kWideTile / 16; ++step) {
-      uint32_t pairs[4];
-      read_square<kTransposed>(pairs, scores, warp_row_, step);
-      UNROLLED
-      for (int i = 0; i < 4; ++i) values.x[4 * step + i] = pairs[i];
-    }
-    return values;
   }
 
   FULMEN_INLINE void add_to_sums(NarrowScores& left) {
@@ -173,6 +162,14 @@ class Consumer {
   FULMEN_INLINE void pin_sums() {
     UNROLLED
     for (int n = 0; n < kParts; ++n) pin(sums_[n]);
+  }
+
+  // Returns whether that gave the totals.
+  FULMEN_INLINE bool add_other_parts(const Item& item) {
+    const PartSums<kWideDim> sums(p_, item, item.parts, ptx::warp() - 4, warp_row_);
+    UNROLLED
+    for (int n = 0; n < kParts; ++n) sums.add(sums_[n], (2 * n + kGroup) * kSlabColumns);
+    return sums.finish();
   }
 
   FULMEN_INLINE void write_sums(const Item& item) {

@@ -1,7 +1,7 @@
 // The shared memory of the backward kernel for wide heads, and the warps that schedule and fill it.
 #pragma once
 
-#include "hopper/backward_records.cuh"
+#include "hopper/backward_parts.cuh"
 #include "hopper/tile.cuh"
 #include "hopper/wide_parameters.h"
 
@@ -14,7 +14,7 @@ constexpr int kLookahead = 1;
 
 enum class Gradient : int32_t { kKeys, kValues, kQueries };
 
-// One tile of one gradient. A step is one tile of the other side, of one head.
+// One tile of one gradient, or a part of that. A step is one tile of the other side, of one head.
 struct Item {
   Extent queries;
   Extent keys;
@@ -25,6 +25,9 @@ struct Item {
   int32_t first_record;  // For dQ its own. Else of the sequence's tile 0, in the first head.
   Span tiles;            // Of the other side.
   int32_t steps;         // May be 0.
+  int32_t split_tile;    // Where its parts meet.
+  uint16_t parts;
+  uint16_t part;
   bool is_end;
 
   FULMEN_INLINE bool is_dq() const { return gradient == Gradient::kQueries; }
@@ -88,12 +91,16 @@ FULMEN_INLINE void schedule(const WideParameters& wide, Shared& shared) {
   const Geometry& geometry = p.geometry;
   Ring first(shared.first, shared.first_gates);
   Scheduler scheduler(shared.queue);
-  scheduler.run(p.tickets, [&](uint32_t ticket) {
-    const uint32_t gradient = lesser(ticket / wide.key_tiles, 2U);
+  scheduler.run<true>(p.tickets, [&](uint32_t ticket) {
+    const int gradient = ticket < wide.gradients[1].first_ticket   ? 0
+                         : ticket < wide.gradients[2].first_ticket ? 1
+                                                                   : 2;
     const bool is_dq = static_cast<Gradient>(gradient) == Gradient::kQueries;
-    const Sections& sections = is_dq ? wide.query_sections : p.sections;
-    const Sections::Job job = sections.job(ticket - gradient * wide.key_tiles);
-    const int slot = is_dq ? static_cast<int>(sections.ranks) - 1 - job.rank : job.rank;
+    const WideWork& work = wide.gradients[gradient];
+    const uint32_t number = (ticket - work.first_ticket) / work.parts;
+    const uint32_t part = (ticket - work.first_ticket) % work.parts;
+    const Sections::Job job = work.sections.job(number);
+    const int slot = is_dq ? static_cast<int>(work.sections.ranks) - 1 - job.rank : job.rank;
     const int heads = is_dq ? geometry.heads : geometry.kv_heads;
     const TilePlace tile = place_of_slot(kPacked, is_dq ? geometry.queries : geometry.keys,
                                          job.unit / heads, slot, kWideTile);
@@ -106,12 +113,16 @@ FULMEN_INLINE void schedule(const WideParameters& wide, Shared& shared) {
     item.sequence = tile.sequence;
     item.first_head = job.unit % heads * (is_dq ? 1 : geometry.group);
     item.first_token = tile.tokens.begin;
+    item.split_tile = static_cast<int>(work.first_split_tile + number);
+    item.parts = static_cast<uint16_t>(work.parts);
+    item.part = static_cast<uint16_t>(part);
     const int origin = kPacked ? first_slot(item.queries.start, tile.sequence, kWideTile) : 0;
     item.first_record = record_index(p, item.queries.batch, item.first_head, is_dq ? slot : origin);
     const Band band = geometry.band.resolve(item.queries.length, item.keys.length);
-    item.tiles =
+    const Span tiles =
         is_dq ? cells_of(record_at(p, item.first_record).front.header.any)
               : tiles_that_see<kWideTile>(kConfig.ranges, p, band, item.first_record, tile.tokens);
+    item.tiles = run_of(tiles, part, work.parts);
     int steps = kFeatures.mapped ? 0 : item.heads(p) * item.tiles.size();
     ROLLED
     for (int member = 0; kFeatures.mapped && member < item.heads(p); ++member) {

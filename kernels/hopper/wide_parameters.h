@@ -9,11 +9,18 @@ constexpr int kWideDim = 512;
 constexpr int kWideTile = kGroupRows;  // Of queries and of keys.
 constexpr int kWideThreads = 3 * kGroupThreads;
 
-// Tickets go to every tile of dK, then of dV, then of dQ.
+// The tiles of one gradient. Where they are few, each is split into parts by the other side's
+// tiles.
+struct WideWork {
+  Sections sections;
+  uint32_t parts;
+  uint32_t first_ticket;
+  uint32_t first_split_tile;
+};
+
 struct WideParameters {
-  BackwardParameters common;  // Its sections are those of the keys, and dK and dV have no maps.
-  Sections query_sections;
-  uint32_t key_tiles;
+  BackwardParameters common;  // dK and dV have no maps.
+  WideWork gradients[3];      // dK, dV and dQ, in the order of their tickets.
 };
 
 }  // namespace fulmen::hopper

@@ -68,6 +68,7 @@ foreach(suite Wrappers Checks Planted Portable TileMaps OptionalResults Relays H
     COMMAND "${CMAKE_CURRENT_BINARY_DIR}/emulate" $<TARGET_FILE:gpu_test> "--gtest_filter=${suite}*")
   set_tests_properties(Emulator.${suite} PROPERTIES TIMEOUT 600)
 endforeach()
+set_tests_properties(Emulator.HopperBackward PROPERTIES ENVIRONMENT FULMEN_EMULATOR_DEVICES=90:232448:4)
 set_tests_properties(Emulator.Decode PROPERTIES ENVIRONMENT FULMEN_EMULATOR_DEVICES=90:232448:20)
 
 # The emulator runs one launch at a time, so each sample takes one thread and CTest runs several.

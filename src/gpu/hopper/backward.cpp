@@ -16,21 +16,21 @@ int64_t dbias_items(const Problem& p) {
 // batch where there are few items.
 bool sums_dbias(const Problem& p) {
   if (!gpu::has_scores(p) || !is_present(p.dbias)) return false;
-  const BackwardConfig config = backward_config(p);
+  const int multiprocessors = gpu::device_properties(p.device_index).multiprocessors;
+  const BackwardConfig config = backward_config(p, multiprocessors - p.free_multiprocessors);
   const Features& features = config.features;
   const auto& shape = p.dbias.shape;
   return config.staged_bias && config.qk_dim <= 128 && config.key_tile() == kDbiasSide &&
          !config.ranges && !features.mapped && !features.softcap && !features.has_bias(1) &&
          !features.has_bias(kRelativeBias) && shape[0] == 1 && shape[1] == p.heads &&
-         shape[2] == p.queries && shape[3] == p.keys &&
-         2 * dbias_items(p) >= gpu::device_properties(p.device_index).multiprocessors;
+         shape[2] == p.queries && shape[3] == p.keys && 2 * dbias_items(p) >= multiprocessors;
 }
 
 class Backward final : public BackwardPass {
  public:
   explicit Backward(const Problem& description)
       : BackwardPass(description, {.dbias = sums_dbias(description)}),
-        config_(backward_config(problem())),
+        config_(backward_config(problem(), multiprocessors())),
         program_(program_of(config_)) {
     if (!has_work()) return;
     const Problem& p = problem();
@@ -40,8 +40,8 @@ class Backward final : public BackwardPass {
     if (p.keys > config_.key_tile()) {
       dq_sums_offset_ = reserve({records_, config_.query_tile, config_.qk_dim, sizeof(float)});
     }
-    work_ = plan_work(p, config_, slots(p.keys, config_.key_tile()), multiprocessors());
-    const int64_t split_tiles = work_.split.key_tiles;
+    work_ = plan_work(p, config_, slots(p.keys, config_.item_keys()), multiprocessors());
+    const int64_t split_tiles = work_.split.tiles;
     part_counts_offset_ = reserve({split_tiles, kConsumerWarps, sizeof(PartCounts)});
     part_sums_offset_ =
         reserve({split_tiles, config_.key_tile(), config_.qk_dim + config_.v_dim, sizeof(float)});
@@ -50,13 +50,14 @@ class Backward final : public BackwardPass {
   }
 
   PlanSummary summary() const override {
-    return {"hopper", program_.name, repacked(), config_.query_tile, config_.key_tile()};
+    return {"hopper", program_.name, repacked(), config_.query_tile, config_.item_keys()};
   }
 
  private:
   void load_kernels(const gpu::DeviceScope& scope) const override {
     prepare_ = gpu::load_kernel(scope, program_, "fulmen_backward_prepare", kHelperThreads, 0);
     main_ = gpu::load_kernel(scope, program_, "fulmen_backward", config_.threads(), kSharedBytes);
+    main_.cluster_blocks = config_.blocks;
     finish_ = gpu::load_kernel(scope, program_, "fulmen_backward_finish", kHelperThreads, 0);
     if (dbias_items_ == 0) return;
     dbias_ = gpu::load_kernel(scope, program_of(config_, "dbias"), "fulmen_backward_dbias",
@@ -83,7 +84,8 @@ class Backward final : public BackwardPass {
     parameters.tickets = {counter, work_.tickets};
     parameters.is_strict = problem().deterministic != 0;
     gpu::launch(prepare_, records_, a.stream, &parameters);
-    gpu::launch(main_, blocks_for(work_.tickets), a.stream, &parameters, gpu::Start::kEarly);
+    const uint32_t takers = lesser<uint32_t>(work_.tickets, multiprocessors() / config_.blocks);
+    gpu::launch(main_, takers * config_.blocks, a.stream, &parameters, gpu::Start::kEarly);
     if (config_.order == Order::kNone) {
       gpu::launch(finish_, records_, a.stream, &parameters, gpu::Start::kEarly);
     }

@@ -29,12 +29,12 @@ Lengths estimate_lengths(const Problem& p, const BackwardConfig& config) {
   const int32_t count = p.is_packed() ? p.sequences : 1;
   const int32_t keys = ceil_div(p.keys, count);
   const Band band = p.band.resolve(ceil_div(p.queries, count), keys);
-  const int64_t key_tiles = ceil_div(keys, config.key_tile());
+  const int64_t key_tiles = ceil_div(keys, config.item_keys());
   const int64_t samples = lesser<int64_t>(key_tiles, 64);
   Lengths lengths;
   for (int64_t n = 0; n < samples; ++n) {
-    const auto first = static_cast<int32_t>(n * key_tiles / samples * config.key_tile());
-    const Span queries = band.queries_of_any({first, lesser(first + config.key_tile(), keys)});
+    const auto first = static_cast<int32_t>(n * key_tiles / samples * config.item_keys());
+    const Span queries = band.queries_of_any({first, lesser(first + config.item_keys(), keys)});
     if (queries.empty()) continue;
     const int32_t tiles =
         ceil_div(queries.end, config.query_tile) - queries.begin / config.query_tile;
@@ -59,7 +59,7 @@ class Planner {
   BackwardWork plan() const {
     Split split = choose_split();
     if (split.parts() == 1) split.first_unit = units_;
-    split.key_tiles = (units_ - split.first_unit) * slots_;
+    split.tiles = (units_ - split.first_unit) * slots_ * config_.blocks;
     const int64_t units = split.first_unit + (units_ - split.first_unit) * split.parts();
     gpu::countable({units, slots_}, "parts of tiles of keys");
 
@@ -176,7 +176,8 @@ class Planner {
 
 BackwardWork plan_work(const Problem& problem, const BackwardConfig& config, int64_t key_slots,
                        int multiprocessors) {
-  return Planner(problem, config, key_slots, multiprocessors).plan();
+  // Twins count as one block.
+  return Planner(problem, config, key_slots, multiprocessors / config.blocks).plan();
 }
 
 }  // namespace fulmen::hopper

@@ -164,7 +164,7 @@ int bytes_of(const BackwardConfig& c) {
   const int dq_slots = c.dq_stages * (c.roles == Roles::kSharedDq ? 2 : 1);
   return tile_bytes(c.key_tile(), c.k_stages * c.qk_dim + c.v_stages * c.v_dim) +
          c.q_stages * (tile_bytes(c.query_tile, columns) + (c.staged_bias ? scores : 0)) +
-         (c.ds_stages + (c.roles == Roles::kSplit ? 1 : 0)) * scores +
+         c.ds_stages * c.blocks * scores +
          dq_slots * kGroupRows * kSlabColumns * int{sizeof(float)};
 }
 
@@ -179,6 +179,7 @@ BackwardConfig backward_config(const Structure& structure, Order order) {
   const Roles roles = accumulators <= 128   ? Roles::kOwnDq
                       : accumulators <= 160 ? Roles::kSharedDq
                                             : Roles::kSplit;
+  const int blocks = order == Order::kNone && qk == 256 ? 2 : 1;
   BackwardConfig config{.element = structure.element,
                         .qk_dim = qk,
                         .v_dim = v,
@@ -187,11 +188,12 @@ BackwardConfig backward_config(const Structure& structure, Order order) {
                         .order = order,
                         .features = features,
                         .roles = roles,
+                        .blocks = blocks,
                         .query_tile = accumulators <= 64 && !features.has_terms() ? 128 : 64,
                         .k_stages = qk == 64 ? 2 : 1,
                         .v_stages = qk == 64 ? 2 : 1,
                         .q_stages = 2,
-                        .ds_stages = roles == Roles::kSplit ? 1 : 2,
+                        .ds_stages = 2 / blocks,
                         .dq_stages = 1,
                         .staged_bias = false};
   if (roles == Roles::kOwnDq && config.query_tile * qk > kGroupRows * kSlabColumns)
@@ -206,18 +208,21 @@ BackwardConfig backward_config(const Structure& structure, Order order) {
 }
 
 // A line saves two or three steps' time on each tile of queries, so it pays where few key tiles see
-// each. This many are better off without one, or it returns 0 if no number is. Beside a line they
-// can go in pairs, and the widest heads need not pass their pieces through a single slot.
-int fewest_without_line(const BackwardConfig& c) {
-  if (c.roles == Roles::kSplit) return 4;
-  return c.packed || c.ranges || c.features.mapped ? 0 : 32;
+// each. This many are better off without one, or it returns 0 if no number is. Without it they
+// can go in pairs, and the widest heads as twins. A line's last tile is its slowest, which shows
+// where equal items make few waves.
+int fewest_without_line(const BackwardConfig& c, bool has_few_waves) {
+  if (c.roles == Roles::kSplit) return c.qk_dim == 256 ? 2 : 4;
+  if (c.packed || c.ranges || c.features.mapped) return 0;
+  return has_few_waves ? 8 : 32;
 }
 
 // For a problem that need not repeat, and has more than one key tile.
-BackwardConfig unordered_config(const Structure& structure, int visitors) {
+BackwardConfig unordered_config(const Structure& structure, int visitors,
+                                bool has_few_waves = false) {
   const BackwardConfig line =
       backward_config(structure, structure.features.mapped ? Order::kByArrival : Order::kByKey);
-  const int fewest = fewest_without_line(line);
+  const int fewest = fewest_without_line(line, has_few_waves);
   return fewest > 0 && visitors >= fewest ? backward_config(structure, Order::kNone) : line;
 }
 constexpr int kManyVisitors = 1 << 20;
@@ -262,13 +267,18 @@ ForwardConfig forward_config(const Problem& problem, int multiprocessors) {
   return forward_config(structure, !is_fusable(problem.scale), tiling);
 }
 
-BackwardConfig backward_config(const Problem& problem) {
+BackwardConfig backward_config(const Problem& problem, int multiprocessors) {
   const Structure structure = structure_of(problem);
   const BackwardConfig by_key = backward_config(structure, Order::kByKey);
   if (problem.deterministic != 0 || problem.keys <= by_key.key_tile()) return by_key;
   const int32_t count = problem.is_packed() ? greater(problem.sequences, 1) : 1;
   const Band band = problem.band.resolve(problem.queries / count, problem.keys / count);
-  return unordered_config(structure, band.keys_of(band.queries / 2).size() / by_key.key_tile());
+  const int visitors = band.keys_of(band.queries / 2).size() / by_key.key_tile();
+  const double items =
+      1.0 * problem.batch * problem.kv_heads * ceil_div(problem.keys, by_key.key_tile());
+  const bool has_few_waves = !is_uneven(problem) && items <= 3 * multiprocessors;
+  const BackwardConfig config = unordered_config(structure, visitors, has_few_waves);
+  return config.blocks <= multiprocessors ? config : unordered_config(structure, 0);
 }
 
 gpu::Program program_of(const ForwardConfig& c) {
@@ -287,11 +297,11 @@ gpu::Program program_of(const ForwardConfig& c) {
 gpu::Program program_of(const BackwardConfig& c, const char* file) {
   constexpr std::array kOrders{"", "-line", "-ordered"};
   return {concat(name_of(file, c), kOrders.at(static_cast<size_t>(c.order)), "-", c.query_tile, "x",
-                 c.key_tile()),
+                 c.item_keys()),
           source_of(file, "BackwardConfig", c, ", .order = fulmen::hopper::Order{",
                     static_cast<int>(c.order), "}, .features = ", gpu::source_of(c.features),
-                    ", .roles = fulmen::hopper::Roles{", static_cast<int>(c.roles),
-                    "}, .query_tile = ", c.query_tile, ", .k_stages = ", c.k_stages,
+                    ", .roles = fulmen::hopper::Roles{", static_cast<int>(c.roles), "}, .blocks = ",
+                    c.blocks, ", .query_tile = ", c.query_tile, ", .k_stages = ", c.k_stages,
                     ", .v_stages = ", c.v_stages, ", .q_stages = ", c.q_stages,
                     ", .ds_stages = ", c.ds_stages, ", .dq_stages = ", c.dq_stages),
           kArch};

@@ -12,7 +12,7 @@
 namespace fulmen::hopper {
 
 ForwardConfig forward_config(const Problem& problem, int multiprocessors);
-BackwardConfig backward_config(const Problem& problem);
+BackwardConfig backward_config(const Problem& problem, int multiprocessors);
 
 gpu::Program program_of(const ForwardConfig& config);
 // `file` is "backward", or "dbias" for the kernel that follows it.

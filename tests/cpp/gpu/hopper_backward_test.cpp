@@ -1,5 +1,5 @@
 // The ways in which Hopper's backward pass shares out work that the conformance suite's small
-// problems seldom reach. Each problem gets three blocks, on the emulator or on a GPU.
+// problems seldom reach. Most problems get three blocks, on the emulator or on a GPU.
 #include <gmock/gmock.h>
 
 #include "conformance/check.hpp"
@@ -9,6 +9,7 @@
 #include "gpu/hopper/backward_work.hpp"
 #include "gpu/hopper/programs.hpp"
 #include "gpu/support.hpp"
+#include "plan/plan.hpp"
 
 namespace fulmen::conformance {
 namespace {
@@ -20,7 +21,7 @@ constexpr int kBlocks = 3;
 
 Case on_three_blocks(Case c) {
   c.dtype = FULMEN_BFLOAT16;
-  c.used_multiprocessors = kBlocks;
+  if (c.used_multiprocessors == 0) c.used_multiprocessors = kBlocks;
   return c;
 }
 
@@ -34,8 +35,14 @@ std::string check(const Case& c) {
 
 hopper::BackwardWork work_of(const Case& c) {
   const Problem problem(gpu_problem(Attention(on_three_blocks(c)), FULMEN_BACKWARD, 0));
-  const hopper::BackwardConfig config = hopper::backward_config(problem);
-  return plan_work(problem, config, ceil_div(c.keys, config.key_tile()), kBlocks);
+  const int blocks = on_three_blocks(c).used_multiprocessors;
+  const hopper::BackwardConfig config = hopper::backward_config(problem, blocks);
+  return plan_work(problem, config, ceil_div(c.keys, config.item_keys()), blocks);
+}
+
+size_t workspace_of(const Case& c) {
+  const Problem problem(gpu_problem(Attention(on_three_blocks(c)), FULMEN_BACKWARD, 0));
+  return make_plan(problem)->workspace_bytes();
 }
 
 TEST(HopperBackward, PartsOfAnItemSumTheirGradients) {
@@ -47,6 +54,27 @@ TEST(HopperBackward, PartsOfAnItemSumTheirGradients) {
     EXPECT_EQ(work_of(by_queries).split.by_queries, 3);
     EXPECT_NO_THROW(check(by_heads)) << deterministic;
     EXPECT_NO_THROW(check(by_queries)) << deterministic;
+  }
+}
+
+TEST(HopperBackward, TwinsSumTheirPartsApart) {
+  if (gpu::device_properties(0).multiprocessors < 4)
+    GTEST_SKIP() << "It takes two pairs of blocks.";
+  const Case c{.queries = 1100, .keys = 128, .qk_dim = 256, .v_dim = 8, .used_multiprocessors = 4};
+
+  EXPECT_EQ(work_of(c).split.parts(), 2);
+  EXPECT_THAT(check(c), HasSubstr("-256-64x128"));
+}
+
+TEST(HopperBackward, WideHeadsSplitTheTilesOfTheShortSide) {
+  const Case few_keys{.queries = 1030, .keys = 40, .heads = 2, .qk_dim = 264, .v_dim = 8};
+  const Case few_queries{.queries = 20, .keys = 2100, .qk_dim = 8, .v_dim = 264};
+
+  for (const Case& c : {few_keys, few_queries}) {
+    Case alone = c;
+    alone.used_multiprocessors = 1;
+    EXPECT_GT(workspace_of(c), workspace_of(alone));
+    EXPECT_THAT(check(c), HasSubstr("-d512-"));
   }
 }
 
@@ -64,6 +92,22 @@ TEST(HopperBackward, WithAMapOnlyTheLongItemsOfTheLastUnitsAreSplit) {
 
 TEST(HopperBackward, ManyKeyTilesAddToDqWithoutALine) {
   EXPECT_THAT(check({.queries = 130, .keys = 4200}), Not(HasSubstr("-ordered-")));
+}
+
+TEST(HopperBackward, EqualItemsInFewWavesGoWithoutALine) {
+  EXPECT_THAT(check({.queries = 70, .keys = 1030}), Not(HasSubstr("-ordered-")));
+  EXPECT_THAT(check({.queries = 70, .keys = 1160}), HasSubstr("-ordered-"));
+}
+
+// The last item's second twin has no keys. Two of the three blocks run, or with one there is a
+// line.
+TEST(HopperBackward, TwinsShareTheWidestHeads) {
+  const Case whole{.queries = 330, .keys = 300, .qk_dim = 256, .v_dim = 200, .right = kCausal};
+  Case alone = whole;
+  alone.used_multiprocessors = 1;
+
+  EXPECT_THAT(check(whole), HasSubstr("-256-64x128"));
+  EXPECT_THAT(check(alone), HasSubstr("-ordered-64x64"));
 }
 
 // The middle sequence would end before it starts, so the last overlaps the first.

@@ -94,7 +94,7 @@ TEST_F(Planted, ADroppedReleaseIsADeadlock) {
 
 // The distance between V's slabs is halved.
 TEST_F(Planted, AWrongDescriptorGivesAWrongOutput) {
-  expect_caught("hopper/mma.cuh", "kDepth * kRowUnits << 16", "kDepth * kRowUnits << 15",
+  expect_caught("hopper/mma.cuh", "(kDepth * kRowUnits << 16)", "(kDepth * kRowUnits << 15)",
                 "out is off by");
 }
 
