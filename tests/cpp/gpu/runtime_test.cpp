@@ -71,18 +71,21 @@ TEST_F(Runtime, AScopePutsBackWhatWasCurrent) {
 TEST_F(Runtime, ALaunchCarriesItsShapeAndNeverSynchronises) {
   const DeviceScope scope(1);
   Stream stream{new_id(), 1};
-  const gpu::Kernel kernel = gpu::load_kernel(scope, small_program(), "first", 384, 200'000);
+  gpu::Kernel kernel = gpu::load_kernel(scope, small_program(), "first", 384, 200'000);
   const int synchronisations = driver_.synchronisations;
   const uint64_t parameters = 42;
 
   gpu::launch(kernel, 7, &stream, &parameters);
   gpu::launch(kernel, 0, &stream, &parameters);
   gpu::launch(kernel, 9, nullptr, &parameters, gpu::Start::kEarly);
+  kernel.cluster_blocks = 2;
+  gpu::launch(kernel, 8, nullptr, &parameters, gpu::Start::kEarly);
 
   EXPECT_THAT(driver_.launches,
               testing::ElementsAre(
-                  testing::FieldsAre(1, &stream, kernel.function, 7, 384, 200'000, false, 42),
-                  testing::FieldsAre(1, nullptr, kernel.function, 9, 384, 200'000, true, 42)));
+                  testing::FieldsAre(1, &stream, kernel.function, 7, 384, 200'000, false, 1, 42),
+                  testing::FieldsAre(1, nullptr, kernel.function, 9, 384, 200'000, true, 1, 42),
+                  testing::FieldsAre(1, nullptr, kernel.function, 8, 384, 200'000, true, 2, 42)));
   EXPECT_EQ(driver_.synchronisations, synchronisations);
 }
 
