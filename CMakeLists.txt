@@ -38,6 +38,7 @@ add_library(fulmen_objects OBJECT
   src/gpu/optional_results.cpp
   src/gpu/pass.cpp
   src/gpu/plan.cpp
+  src/gpu/rewriting.cpp
   src/gpu/score_sum.cpp
   src/gpu/sha256.cpp
   src/gpu/sum.cpp
@@ -46,6 +47,7 @@ add_library(fulmen_objects OBJECT
   src/problem/features.cpp
   src/problem/layout.cpp
   src/problem/problem.cpp
+  src/problem/reading.cpp
   src/problem/serving.cpp
   src/problem/views.cpp)
 target_include_directories(fulmen_objects PUBLIC include src kernels)

@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(fulmen_python STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
                     binding/ascend.cpp binding/call.cpp binding/description.cpp binding/fields.cpp
                     binding/fmha.cpp binding/host_workspace.cpp binding/module.cpp
-                    binding/plan_cache.cpp binding/rewrite.cpp binding/tensor.cpp
+                    binding/plan_cache.cpp binding/tensor.cpp
                     binding/xla_call.cpp binding/xla_handlers.cpp binding/xla_threads.cpp)
 target_link_libraries(fulmen_python PRIVATE fulmen_flashinfer fulmen_job fulmen_objects)
 set_target_properties(fulmen_python PROPERTIES OUTPUT_NAME _core)

@@ -264,6 +264,20 @@ typedef struct fulmen_problem {
   /* CUDA only, with k_offsets. If non-zero, Sk is only an upper bound: k, v, k_tail and their
    * gradients may end at the largest offset, and nothing after that is touched. */
   int32_t keys_end_at_offsets;
+
+  /* The next four change q, k and v as they are read, in a forward pass without new_k. The values
+   * may then be rounded to q's type.
+   *
+   * int64 [R], in place of rotary_cos and rotary_sin: k is not yet rotated, so q and every key are.
+   * Pair r turns by rotary_rates[r] / 2^64 of a circle with each position. Key j is at position j,
+   * and query i at i + Sk - Sq. It needs no cache, and lets k and v have 8 bits under a wider q. */
+  fulmen_layout rotary_rates;
+  /* For an 8-bit cache, each in place of k_scales or v_scales: fp32 [pages or 1, page size or 1,
+   * Hk or 1, groups]. The groups divide the columns of k, or of v, evenly; k_tail has none. With
+   * v_in_k, v's are k's first groups, with the same pointer and strides. */
+  fulmen_layout k_slot_scales;
+  fulmen_layout v_slot_scales;
+  double tail_scale; /* Multiplies q_tail, and so the tails' part of a score. 0 stands for 1. */
 } fulmen_problem;
 
 /* Calls task(task_context, worker) once for each worker in [0, workers), on any threads and in any
@@ -370,6 +384,10 @@ typedef struct fulmen_arguments {
   int64_t dropout_first_key;
   int64_t dropout_heads_before;
   int64_t dropout_heads_after;
+
+  const int64_t* rotary_rates;
+  const float* k_slot_scales;
+  const float* v_slot_scales;
 } fulmen_arguments;
 
 /* What a plan will do. The strings live as long as the plan. */

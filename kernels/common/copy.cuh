@@ -19,10 +19,7 @@ FULMEN_INLINE float scale_of(const Scales& scales, int32_t batch, int32_t token,
     sequence = packing.last_where([&](int32_t n) { return packing.start(n) <= token; });
     token = greater(token - packing.start(sequence), 0);
   }
-  const int32_t block =
-      scales.last_block == 0 ? 0 : lesser(token / scales.block, scales.last_block);
-  return scales.data[sequence * scales.sequence_stride + head * scales.head_stride +
-                     block * scales.block_stride];
+  return scales.at(sequence, token, head);
 }
 
 // The lane's rows are those from `token` on.

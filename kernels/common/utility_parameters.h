@@ -20,6 +20,12 @@ struct Scales {
   int32_t block;  // At least 1.
   int32_t last_block;
   Packing packing;  // `offsets` is null unless a token's factor depends on them.
+
+  // `token` counts from the start of its sequence.
+  FULMEN_INLINE float at(int32_t sequence, int32_t token, int32_t head) const {
+    const int32_t index = last_block == 0 ? 0 : lesser(token / block, last_block);
+    return data[sequence * sequence_stride + head * head_stride + index * block_stride];
+  }
 };
 
 // Copies from.dim or to.dim columns, whichever is less, and fills the rest of `to` with zeros.

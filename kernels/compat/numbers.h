@@ -46,26 +46,4 @@ struct Format {
   }
 };
 
-// Ties go to even.
-FULMEN_INLINE uint32_t shift_to_nearest(uint32_t bits, uint32_t shift) {
-  return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
-}
-
-// Of a positive float32. The biases of their exponents differ by 112.
-FULMEN_INLINE uint32_t float16_of(uint32_t bits) {
-  const uint32_t exponent = bits >> 23;
-  if (exponent > 112) return lesser(shift_to_nearest(bits - (112 << 23), 13), 0x7c00U);
-  return shift_to_nearest((bits & 0x7fffff) | 0x800000, lesser(126 - exponent, 31U));
-}
-
-// The bits of the nearest float16 or bfloat16.
-FULMEN_INLINE uint16_t narrowed(Element element, float value) {
-  const auto bits = same_bits<uint32_t>(value);
-  const uint32_t size = bits & 0x7fffffff;
-  const uint32_t rounded = size > 0x7f800000               ? 0x7fff
-                           : element == Element::kBfloat16 ? shift_to_nearest(size, 16)
-                                                           : float16_of(size);
-  return static_cast<uint16_t>((bits >> 16 & 0x8000) | rounded);
-}
-
 }  // namespace fulmen::compat

@@ -62,6 +62,7 @@ class Loader {
   FULMEN_INLINE Loader(const Parameters& p, Shared<Handed>& shared)
       : p_(p),
         survey_(shared.survey),
+        extras_(shared.extras),
         stages_(shared.stages, shared.stage_gates),
         late_(shared.stages, shared.late_gates),
         queries_(shared.queries, shared.query_gates),
@@ -102,6 +103,10 @@ class Loader {
   struct Pages {
     int32_t words[kWords];
   };
+  // Of the key that the lane has located.
+  struct KeyScales {
+    float slabs[Stage::kSlabs];
+  };
 
   FULMEN_INLINE void prefetch_maps() const {
     ptx::prefetch_map(p_.k_map);
@@ -136,6 +141,7 @@ class Loader {
       const int32_t own_slot = slot + warp_ * kWarpKeys + opaque_lane() % kWarpKeys;
       const Keys own{slot_of(pages.words[0], own_slot), tile % kWordTiles * kWarpKeys,
                      piece.kv_head};
+      const KeyScales scales = kHasSlotScales ? read_scales(own, end - slot) : KeyScales{};
       if (tile >= boxed_tiles) {
         copy_rows(own, end - slot);
       } else if constexpr (kConfig.wgmma) {
@@ -151,6 +157,7 @@ class Loader {
       } else {
         load_boxes<false>(own);
       }
+      if (kHasSlotScales) publish_scales(own, scales);
       stages_.advance();
       late_.advance();
       // Few rows can follow the first tile, which gets the memory going sooner.
@@ -194,7 +201,31 @@ class Loader {
     queries_.advance();
   }
 
-  // Only the first `rows` of the tile exist.
+  // Only the first `rows` of the tile exist, here and in copy_rows().
+  FULMEN_INLINE KeyScales read_scales(const Keys& own, int32_t rows) const {
+    const int key = opaque_lane() - own.first_lane;
+    KeyScales scales{};
+    if (!Span{0, lesser(kWarpKeys, rows - warp_ * kWarpKeys)}.contains(key)) return scales;
+    UNROLLED
+    for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+      const bool of_k = slab < kKeySlabs;
+      scales.slabs[slab] = (of_k ? p_.reading.k_scales : p_.reading.v_scales)
+                               .at(own.at.page, own.at.token, own.head,
+                                   (of_k ? slab : slab - kKeySlabs) * kSlabBytes);
+    }
+    return scales;
+  }
+
+  // The stage has been claimed.
+  FULMEN_INLINE void publish_scales(const Keys& own, const KeyScales& scales) {
+    if (const int key = opaque_lane() - own.first_lane; Span{0, kWarpKeys}.contains(key)) {
+      float* to = extras_.scales[stages_.stage()] + warp_ * kWarpKeys + key;
+      UNROLLED
+      for (int slab = 0; slab < Stage::kSlabs; ++slab) to[slab * kKeyTile] = scales.slabs[slab];
+    }
+    ptx::arrive(late_.full());
+  }
+
   FULMEN_INLINE void copy_rows(const Keys& own, int32_t rows) {
     const int lane = opaque_lane();
     const auto [page, token, is_valid] = own.at;
@@ -268,6 +299,7 @@ class Loader {
 
   const Parameters& p_;
   Survey& survey_;
+  Extras& extras_;
   Ring<Stage, kConfig.stages> stages_;
   Ring<Stage, kConfig.stages> late_;
   Ring<QueryTile, kConfig.query_stages> queries_;

@@ -9,7 +9,7 @@
 #include "decode/chores.cuh"
 #include "decode/head_start.cuh"
 #include "decode/merge.cuh"
-#include "decode/products.cuh"
+#include "decode/reading.cuh"
 #include "decode/scores.cuh"
 
 namespace fulmen::decode {
@@ -33,6 +33,7 @@ class Worker {
       : p_(p),
         shared_(shared),
         stages_(shared.stages, shared.stage_gates),
+        scales_(shared.extras.scales, shared.late_gates),
         queries_(shared.queries, shared.query_gates),
         band_(warp % kConfig.bands),
         slice_(warp / kConfig.bands % kKeySlices),
@@ -42,20 +43,24 @@ class Worker {
     const Scorer scorer(p_, piece, band_);
     softmax_.reset();
     o_.clear();
-    const QueryTile& q = queries_.acquire();
+    const float k_scale = kRotates ? p_.kv.k_scales.at(piece.sequence, piece.kv_head) : 1.0F;
+    QueryTile& q = queries_.acquire();
+    if constexpr (kConfig.extra != Extra::kNone) adjust_queries(p_, piece, shared_.extras, q);
     int32_t key = piece.keys.begin + slice_ * kSliceKeys;
     ROLLED
     for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left, key += kKeyTile) {
       const Stage& stage = stages_.acquire();
-      auto s = products_of<kSliceKeys, kDepthParts>(q, band_ * kBandRows, stage,
-                                                    slice_ * kSliceKeys, sharer_ % kDepthParts);
+      const float* scales = kHasSlotScales ? scales_.acquire() : nullptr;
+      auto s = products(q, stage, scales, key, k_scale);
       if constexpr (kDepthParts > 1) add_parts(s, left % 2);
       scorer.apply(s, key);
       softmax_.absorb<false>(s, scorer.scale());
       softmax_.rescale(o_);
-      add_values(o_, narrow<kElement>(s), stage, slice_ * kSliceKeys, sharer_ * kSliceColumns);
+      add_values(o_, narrow<kElement>(s), stage, scales, slice_ * kSliceKeys,
+                 sharer_ * kSliceColumns);
       ptx::sync_warp();
       stages_.release();
+      scales_.advance();
     }
     queries_.release();
     Merger merger(p_, piece, shared_.is_last);
@@ -66,6 +71,19 @@ class Worker {
   }
 
  private:
+  FULMEN_INLINE Accumulator<kSliceKeys> products(const QueryTile& q, const Stage& stage,
+                                                 const float* scales, int32_t key,
+                                                 float k_scale) const {
+    if constexpr (kRotates) {
+      return rotated_products_of<kSliceKeys>(
+          q, band_ * kBandRows, stage, slice_ * kSliceKeys,
+          {shared_.extras.rates, p_.reading.rates.pairs, key, k_scale});
+    } else {
+      return products_of<kSliceKeys, kDepthParts>(q, band_ * kBandRows, stage, scales,
+                                                  slice_ * kSliceKeys, sharer_ % kDepthParts);
+    }
+  }
+
   // Every warp of a band adds in the same order, and so gets the same weights.
   FULMEN_INLINE void add_parts(Accumulator<kSliceKeys>& s, int parity) const {
     constexpr int kVectors = kSliceKeys / 8;
@@ -106,6 +124,7 @@ class Worker {
   const Parameters& p_;
   Memory& shared_;
   Ring<Stage, kConfig.stages> stages_;
+  Ring<StageScales, kConfig.stages> scales_;
   Ring<QueryTile, kConfig.query_stages> queries_;
   int band_;
   int slice_;
@@ -121,6 +140,7 @@ extern "C" __global__ __launch_bounds__(kConfig.threads(), 1) void fulmen_decode
   fetch_likely_rows(p);
   const int warp = ptx::warp();
   if (warp >= 4) {  // ptxas lays out the loader first.
+    if constexpr (kRotates) fetch_rates(p.reading.rates, shared.extras);
     Worker worker(p, shared, warp - 4);
     shared.for_each_piece([&](const Piece& piece) { worker.attend(piece); });
   } else {

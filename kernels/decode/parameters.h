@@ -3,6 +3,7 @@
 
 #include "common/cache.h"
 #include "common/divisor.h"
+#include "common/reading.h"
 #include "common/tensor_map.h"
 #include "common/terms.h"
 
@@ -15,6 +16,8 @@ constexpr int kFanIn = 16;        // The most partial results that one block mer
 constexpr int kPartialExtra = 8;  // The floats of a partial row that follow its columns.
 
 enum class Codes { kNone, kE4m3, kE5m2 };
+// The part of a Reading that the mma.sync kernel applies. kSlotScales includes the tail's scale.
+enum class Extra { kNone, kTailScale, kSlotScales, kRotation };
 
 struct Config {
   Element element;
@@ -25,6 +28,7 @@ struct Config {
   bool tma;
   bool wgmma;
   bool lean;  // It lacks softcap, ALiBi and fp32 results.
+  Extra extra;
 
   int bands;       // Of 16 rows.
   int key_slices;  // The warps that share a band's tile of keys.
@@ -41,9 +45,11 @@ struct Config {
   constexpr int code_bytes() const { return codes == Codes::kNone ? 2 : 1; }
   constexpr int key_slabs() const { return ceil_div(qk_dim * code_bytes(), kSlabBytes); }
   constexpr int value_slabs() const { return latent ? 0 : v_dim * code_bytes() / kSlabBytes; }
-  constexpr int stage_bytes() const {
-    return key_tile * (key_slabs() + value_slabs()) * kSlabBytes;
-  }
+  constexpr int slabs() const { return key_slabs() + value_slabs(); }
+  constexpr int stage_bytes() const { return key_tile * slabs() * kSlabBytes; }
+  // Of a stage: one for each key and slab.
+  constexpr int scales() const { return extra == Extra::kSlotScales ? key_tile * slabs() : 0; }
+  constexpr int rates() const { return extra == Extra::kRotation ? qk_dim / 2 : 0; }
   constexpr int query_bytes() const { return rows() * qk_dim * 2; }
   constexpr int partial_row_bytes() const { return (v_dim + kPartialExtra) * 4; }
   // The warps of a band that share the sum over a latent head's columns.
@@ -52,7 +58,8 @@ struct Config {
     const int products = depth_parts() == 1 ? 0 : 2 * 4 * kBandRows * key_tile * 4;
     const int handed = wgmma ? 9 * 1024 : key_slices * rows() * partial_row_bytes() + products;
     // The rest is for barriers, and for what the block knows of its work.
-    return stages * stage_bytes() + query_stages * query_bytes() + handed + 1024;
+    return stages * (stage_bytes() + 4 * scales()) + query_stages * query_bytes() + 8 * rates() +
+           handed + 1024;
   }
 };
 
@@ -106,6 +113,7 @@ struct Parameters {
   TensorMap k_map;  // Two codes pass for one element.
   TensorMap tail_map;
   TensorMap v_map;
+  Reading reading;
 };
 
 }  // namespace fulmen::decode

@@ -12,7 +12,8 @@ class Scorer {
   FULMEN_INLINE Scorer(const Parameters& p, const Piece& piece, int band)
       : p_(p), piece_(piece), first_row_(band * kBandRows) {
     const float scale = p.terms.softcap != 0.0F ? p.terms.softcap_factor : p.scale;
-    factor_ = scale * p.kv.k_scales.at(piece.sequence, piece.kv_head);
+    const bool are_keys_scaled = kConfig.extra == Extra::kRotation;
+    factor_ = are_keys_scaled ? scale : scale * p.kv.k_scales.at(piece.sequence, piece.kv_head);
     const Band rule = p.geometry.band.resolve(piece.queries.length, piece.key_count);
     UNROLLED
     for (int row = 0; row < 2; ++row) {

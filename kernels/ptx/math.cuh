@@ -28,6 +28,17 @@ FULMEN_INLINE float square_root(float x) {
   return x;
 }
 
+// From -pi to pi, these two are within 2^-20.
+FULMEN_INLINE float sin(float x) {
+  asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FULMEN_INLINE float cos(float x) {
+  asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // A product that is rounded, and never fused with the sum that follows it.
 FULMEN_INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 

@@ -79,11 +79,21 @@ Call::Call(const nb::dict& fields, fulmen_pass pass, int32_t threads)
     if (!value.is_none()) add(field_named(name), value);
   }
   if (!first_.is_valid()) throw nb::type_error("attention: the problem has no tensor.");
-  if (arguments_.cache_lengths != nullptr && are_front_columns(v_, k_)) {
+  if (is_v_in_k()) {
     static const Field* v_in_k = nullptr;
     if (v_in_k == nullptr) v_in_k = &field_named("v_in_k");
     description_.add(*v_in_k, 1);
   }
+}
+
+bool Call::is_v_in_k() const {
+  if (arguments_.cache_lengths == nullptr || !are_front_columns(v_, k_)) return false;
+  const fulmen_layout& of_k = k_slot_scales_.layout;
+  const fulmen_layout& of_v = v_slot_scales_.layout;
+  if (of_k.dtype == FULMEN_ABSENT && of_v.dtype == FULMEN_ABSENT) return true;
+  return are_front_columns(v_slot_scales_, k_slot_scales_) &&
+         std::equal(of_k.shape, of_k.shape + 3, of_v.shape) &&
+         k_.layout.shape[3] * of_v.shape[3] == v_.layout.shape[3] * of_k.shape[3];
 }
 
 void Call::add(const Field& field, nb::handle value) {
@@ -132,6 +142,8 @@ void Call::add_tensor(const Field& field, nb::handle value) {
   store(arguments_, field, tensor.data);
   if (field.in_problem == offsetof(fulmen_problem, k)) k_ = tensor;
   if (field.in_problem == offsetof(fulmen_problem, v)) v_ = tensor;
+  if (field.in_problem == offsetof(fulmen_problem, k_slot_scales)) k_slot_scales_ = tensor;
+  if (field.in_problem == offsetof(fulmen_problem, v_slot_scales)) v_slot_scales_ = tensor;
 }
 
 void Call::add_status(nb::handle value) {

@@ -32,6 +32,7 @@ class Call {
   void add_status(nb::handle value);
   void add_tile_map(const Field& field, nb::handle value);
   Tensor view(nb::handle object, const char* name);
+  bool is_v_in_k() const;
   void use_current_stream();
   SharedPlan plan_for_gpu(int32_t capability) const;
 
@@ -39,6 +40,8 @@ class Call {
   const char* first_name_ = "";
   Tensor k_{};
   Tensor v_{};
+  Tensor k_slot_scales_{};
+  Tensor v_slot_scales_{};
   Description description_;
   fulmen_arguments arguments_{};
   Exports exports_;

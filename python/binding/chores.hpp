@@ -11,8 +11,6 @@ namespace fulmen::python {
 // The first tensor decides the device and the stream.
 class Chores {
  public:
-  explicit Chores(int32_t threads = cpu::default_threads()) : threads_(threads) {}
-
   // None is absent.
   compat::Tensor view(nb::handle object, const char* name) {
     if (object.is_none()) return {};
@@ -34,7 +32,7 @@ class Chores {
     {
       const nb::gil_scoped_release unlocked;
       status = compat::guarded([&] {
-        compat::Job job({device_.type, device_.index, threads_},
+        compat::Job job({device_.type, device_.index, cpu::default_threads()},
                         [&](compat::Job& job) { job.apply(chore); });
         job.run(nullptr, stream_);
       });
@@ -45,7 +43,6 @@ class Chores {
   }
 
  private:
-  int32_t threads_;
   Exports exports_;
   bool has_device_ = false;
   Device device_{};

@@ -36,7 +36,7 @@ struct Field {
   uint16_t in_arguments;
 };
 
-constexpr size_t kMostFields = 96;
+constexpr size_t kMostFields = 104;
 
 const Field& field_at(size_t index);
 size_t index_of(const Field& field);

@@ -10,7 +10,6 @@
 #include "fmha.hpp"
 #include "fulmen/fulmen.h"
 #include "host_workspace.hpp"
-#include "rewrite.hpp"
 #include "status.hpp"
 #include "xla_handlers.hpp"
 
@@ -96,7 +95,6 @@ void define(nb::module_& module) {
   module.def("move_ascend_statistics", move_ascend_statistics);
   module.def("fmha_varlen_plan", fmha_varlen_plan);
   module.def("fmha_varlen", fmha_varlen);
-  module.def("rewrite_rows", rewrite_rows);
   module.def("free_kept_workspace", HostWorkspace::free_kept);
   module.def("version", fulmen_version);
   module.def("system_report", system_report);

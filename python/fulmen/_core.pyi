@@ -8,7 +8,8 @@ fulmen_arguments. None is the same as absent. The first tensor decides the devic
 - 8-bit tensors may be uint8. `format` is then the fulmen_dtype of q, k and v, `cache_format` of a
   cache under a wider q, and `dout_format` of dout.
 - Packed q, k, v, out, lse and new tokens may lack their batch axis.
-- `v_in_k` is never given. It is set where a cache's v is the first columns of its k.
+- `v_in_k` is never given. It is set where a cache's v is the first columns of its k, and
+  so are the scales of its slots.
 - A `dropout_mask` of uint8 holds eight keys in each byte.
 - `seed` and `seed_offset` are signed.
 - `scale` sets has_scale, and `tile_map`, a row of int32, sets has_tile_map.
@@ -81,9 +82,6 @@ def fmha_varlen(
     allocate: Callable[[Any, int], Any],
     /,
 ) -> None: ...
-def rewrite_rows(tensors: dict[str, Any], factor: float, threads: int, /) -> None:
-    """For compat.flashinfer._rewrite, which names the tensors and sees to their shapes."""
-
 def free_kept_workspace() -> None: ...
 def version() -> str: ...
 def system_report() -> str: ...

@@ -35,11 +35,15 @@ class Quantized:
     format: Literal["hifloat8", "float8_e4m3fn", "float8_e5m2"] | None = None
 
 
-WRAPPERS = (tuple, list, Quantized)
+class SlotQuantized(Quantized):
+    """For the front ends: a cache whose scales are (pages, page_size, kv_heads, groups)."""
+
+
+WRAPPERS = (tuple, list, Quantized, SlotQuantized)
 
 OF_A_LAYER = frozenset(
     (*PARTS, *NEW_PARTS, "q_scales", "k_scales", "v_scales", "sinks", "out", "lse")
-)
+) | {"k_slot_scales", "v_slot_scales"}
 """The tensors that come from the arguments of `Plan.run`."""
 
 
@@ -64,7 +68,7 @@ def unwrap(framework: Framework, q: Any, k: Any, v: Any) -> Fields:
 
 
 def unwrap_cached(framework: Framework, q: Any, k: Any, v: Any, new_k: Any, new_v: Any) -> Fields:
-    """The same where k and v are a cache."""
+    """The same where k and v may have 8 bits under a wider q, as a cache may."""
     fields: Fields = {}
     like = first_array(q)
     types = {}
@@ -161,6 +165,9 @@ def _add_scales(
         scales = framework.full((), number, like, framework.xp.float32)
     scales = as_float32(framework, field, scales, like)
     refuse_gradient(framework, field, scales, _USE_BACKWARD)
+    if isinstance(quantized, SlotQuantized):
+        fields[f"{name}_slot_scales"] = scales
+        return
     if quantized.block is None:
         fields[field] = with_axes(f"{field}, with no block,", scales, ("batch", "heads"))[..., None]
         return

@@ -60,11 +60,11 @@ class _Shared:
 class Plan:
     """Made by `fulmen.plan`."""
 
-    __slots__ = ("_options", "_out_scale", "_shared")
+    __slots__ = ("_options", "_private", "_shared")
 
-    def __init__(self, *, _options: _Options, _out_scale: float = 1.0) -> None:
+    def __init__(self, *, _options: _Options, _private: Fields | None = None) -> None:
         self._options = _options
-        self._out_scale = _out_scale  # For the front ends. It is not 0.
+        self._private = _private or {}  # Fields that only the front ends set.
         self._shared: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -94,7 +94,7 @@ class Plan:
         with_lse = return_lse or lse is not None
         if not is_wrapped:
             layer = {"q": q, "k": k, "v": v, "new_k": new_k, "new_v": new_v}
-        elif "cache" in self._options:
+        elif "cache" in self._options or "rotary_rates" in self._private:
             layer = _operands.unwrap_cached(framework, q, k, v, new_k, new_v)
         else:
             layer = _operands.unwrap(framework, q, k, v) | {"new_k": new_k, "new_v": new_v}
@@ -126,14 +126,12 @@ class Plan:
         given: Any = self._options.get
         serving = Serving(
             given("cache"), new_k, new_v, given("rotary"), given("batch_invariant", False),
-            given("free_multiprocessors", 0),
+            given("free_multiprocessors", 0), self._private,
         )  # fmt: skip
         _, fields, batched = translate(
             "forward", q, k, v, given("mask"), given("sequences"), given("scale"), given("bias"),
             given("softcap"), given("alibi"), sinks, 0.0, False, serving,
         )  # fmt: skip
-        if self._out_scale != 1:
-            fields["out_scale"] = self._out_scale
         return fields, batched
 
     def _attend(

@@ -44,8 +44,12 @@ def translate(
         batched = _ensure_batch_axis_of_q(fields, sequences)
         _serving.add_cache(framework, fields, cache, sequences, serving.rotary)
     else:
-        plain = framework.plain_operands(q, k, v)
-        fields = _operands.unwrap(framework, q, k, v) if plain is None else plain
+        if (plain := framework.plain_operands(q, k, v)) is not None:
+            fields = plain
+        elif serving is not None and "rotary_rates" in (serving.private or ()):
+            fields = _operands.unwrap_cached(framework, q, k, v, None, None)
+        else:
+            fields = _operands.unwrap(framework, q, k, v)
         is_plain = plain is not None and q.ndim == k.ndim == v.ndim == 4
         batched = is_plain or _ensure_batch_axis(fields, sequences)
         if sequences is not None:

@@ -25,6 +25,8 @@ class Serving(NamedTuple):
     rotary: Rotary | None = None
     batch_invariant: bool = False
     free_multiprocessors: int = 0
+    private: Fields | None = None
+    """Fields that only the front ends set."""
 
 
 def check_kinds(serving: Serving) -> None:
@@ -47,6 +49,8 @@ def add_options(fields: Fields, serving: Serving) -> None:
     free = to_integer("attention: free_multiprocessors", serving.free_multiprocessors)
     if free != 0:
         fields["free_multiprocessors"] = free
+    if serving.private:
+        fields.update(serving.private)
 
 
 def add_cache(

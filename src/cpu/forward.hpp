@@ -38,7 +38,7 @@ inline bool has_few_rows(const Extras& extras, const Tile& tile) {
 
 // Whether a few rows can read k and v where they lie.
 inline bool reads_in_place(const Problem& problem) {
-  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype);
+  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype) && !problem.rotates_keys();
 }
 
 int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling);

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "common/dropout.h"
+#include "common/reading.h"
 #include "common/terms.h"
 #include "common/tile_map.h"
 
@@ -200,6 +201,8 @@ struct Kernels {
   void (*store)(Matrix from, const float* divisors, const Rows& to);
   // `from` has this many rows and columns, both multiples of `lanes`.
   void (*transpose)(Matrix from, int32_t rows, int32_t columns, Matrix to);
+  // The rows are at consecutive positions.
+  void (*rotate)(const Rates& rates, int32_t first_position, int32_t rows, Matrix matrix);
 
   void (*multiply)(const Product& product);
   // For a few queries, straight from the tensors: dots = q k^T, summed as multiply() does, and

@@ -1,7 +1,9 @@
 #include "cpu/tiles.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <span>
 
 namespace fulmen::cpu {
 
@@ -26,7 +28,13 @@ Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
     : q{{p.q, a.q}, {p.q_tail, a.q_tail}, {&p.q_scales, a.q_scales, p.q_scale_block}, {}, {p, a}},
       k{{p.k, a.k}, {p.k_tail, a.k_tail}, {&p.k_scales, a.k_scales, p.k_scale_block}, p.cache(a)},
       v{{p.v, a.v}, {}, {&p.v_scales, a.v_scales, p.v_scale_block}, k.cache},
-      dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {}
+      dout{{p.dout, a.dout}, {}, {&p.dout_scales, a.dout_scales, p.dout_scale_block}} {
+  const Reading reading = p.reading(a);
+  q.rates = k.rates = reading.rates;
+  q.tail_scale = reading.tail_scale;
+  k.slot_scales = reading.k_scales;
+  v.slot_scales = reading.v_scales;
+}
 
 void find_dots(const Kernels& kernels, Product product, int32_t run) {
   const Product whole = product;
@@ -44,7 +52,7 @@ void find_dots(const Kernels& kernels, Product product, int32_t run) {
 }
 
 RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
-    : tensor_(tensor), count_(keys.size()) {
+    : tensor_(tensor), tile_(tile), first_key_(keys.begin), count_(keys.size()) {
   const Segment& segment = tile.segment;
   const Cache& cache = tensor.cache;
   const auto find = [&](const Columns columns, Starts& starts) {
@@ -68,7 +76,7 @@ RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
 }
 
 RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind)
-    : tensor_(tensor), queries_(&queries), count_(queries.count()) {
+    : tensor_(tensor), tile_(queries.tile()), queries_(&queries), count_(queries.count()) {
   const Segment& segment = queries.tile().segment;
   const auto find = [&](const Columns columns, Starts& starts) {
     for (int32_t i = 0; i < count_; ++i) {
@@ -88,7 +96,7 @@ RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind
 void RowList::load_for_dots(const Kernels& kernels, Matrix to, Span rows) const {
   const Rows front = part(tensor_.front, starts_, rows);
   if (kernels.pairs != nullptr && front.dtype == FULMEN_BFLOAT16 && front.stride == 1 &&
-      tensor_.tail.dim == 0 && !tensor_.rotation.is_on()) {
+      tensor_.tail.dim == 0 && !tensor_.rotation.is_on() && !tensor_.has_reading()) {
     return kernels.pairs->load(front, to);
   }
   load(kernels, to, rows);
@@ -112,6 +120,41 @@ void RowList::rotate(const Kernels& kernels, Matrix to, Span rows) const {
     rotation.apply(kernels, to.row(i - rows.begin), {0, tensor_.front.dim + tensor_.tail.dim},
                    rotation.position(segment.cached, segment.sequence, queries_->query(i), true));
   }
+}
+
+bool RowList::finish_reading(const Kernels& kernels, Matrix to, Span rows) const {
+  rows.end = std::min(rows.end, count_);
+  const Rates& rates = tensor_.rates;
+  if (queries_ == nullptr) {
+    const bool finite = scale_slots(to, rows);
+    kernels.rotate(rates, first_key_ + rows.begin, rows.size(), to);
+    return finite;
+  }
+  const Band& band = tile_.segment.band;
+  for (int32_t i = 0; i < rows.size(); ++i) {
+    kernels.rotate(rates, queries_->query(rows.begin + i) + band.keys - band.queries, 1,
+                   to.from(i, 0));
+    for (float& x : std::span(to.row(i) + tensor_.front.dim, tensor_.tail.dim)) {
+      x *= tensor_.tail_scale;
+    }
+  }
+  return true;
+}
+
+bool RowList::scale_slots(Matrix to, Span rows) const {
+  const SlotScales& scales = tensor_.slot_scales;
+  const CachedKeys& keys = tile_.segment.cached;
+  bool finite = true;
+  for (int32_t i = 0; i < rows.size() && scales.columns > 0; ++i) {
+    const CacheSlot at = tensor_.cache.find(keys, keys.slots.begin + first_key_ + rows.begin + i);
+    for (int32_t column = 0; column < scales.columns; column += scales.group_columns) {
+      const float scale = scales.at(at.page, at.token, tile_.kv_head, column);
+      // No code exceeds 2^16.
+      finite = finite && std::isfinite(scale * 0x1p16F);
+      for (float& x : std::span(to.row(i) + column, scales.group_columns)) x *= scale;
+    }
+  }
+  return finite;
 }
 
 Wishes::Wishes(Arena& arena, int32_t rows)

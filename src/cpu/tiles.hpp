@@ -60,6 +60,13 @@ struct Tensor {
   Scales scales{};
   Cache cache{};        // Of k and v. Its lengths are null if they are not a cache.
   Rotation rotation{};  // Of q.
+  Rates rates{};        // Of q and k.
+  SlotScales slot_scales{};
+  float tail_scale = 1;
+
+  bool has_reading() const {
+    return rates.data != nullptr || slot_scales.columns > 0 || tail_scale != 1;
+  }
 };
 
 struct Inputs {
@@ -156,6 +163,7 @@ class RowList {
     bool finite = kernels.load(part(tensor_.front, starts_, rows), to);
     if (tensor_.tail.dim > 0 && !load_tail(kernels, to, rows)) finite = false;
     if (tensor_.rotation.is_on()) rotate(kernels, to, rows);
+    if (tensor_.has_reading() && !finish_reading(kernels, to, rows)) finite = false;
     return finite;
   }
   // The matrix must have room for them in fp32.
@@ -173,6 +181,9 @@ class RowList {
 
   bool load_tail(const Kernels& kernels, Matrix to, Span rows) const;
   void rotate(const Kernels& kernels, Matrix to, Span rows) const;
+  // These return whether the scales are finite.
+  bool finish_reading(const Kernels& kernels, Matrix to, Span rows) const;
+  bool scale_slots(Matrix to, Span rows) const;
   Rows part(const Columns& columns, const Starts& starts, Span rows) const {
     return {starts.data() + rows.begin,
             lesser(rows.end, count_) - rows.begin,
@@ -183,7 +194,9 @@ class RowList {
   }
 
   const Tensor& tensor_;
+  const Tile& tile_;
   const QueryTile* queries_ = nullptr;
+  int32_t first_key_ = 0;
   int32_t count_;
   Starts starts_;
   Starts tail_starts_;

@@ -21,6 +21,10 @@ Program append_program(const std::string& arch) {
   return {"append", "#include \"common/append.cuh\"\n", arch};
 }
 
+Program rewrite_program(const std::string& arch) {
+  return {"rewrite", "#include \"common/rewrite.cuh\"\n", arch};
+}
+
 Program masks_program(const std::string& arch) {
   return {"masks", "#include \"common/build_tile_map.cuh\"\n#include \"common/pack_bits.cuh\"\n",
           arch};

@@ -19,6 +19,8 @@ Program utility_program(const std::string& arch);
 Program copy_program(const std::string& arch);
 // Appends to a cache, rotates q, and checks lengths, pages and positions.
 Program append_program(const std::string& arch);
+// Writes copies of q, k and v that are decoded, scaled and rotated.
+Program rewrite_program(const std::string& arch);
 // Packs boolean tensors and builds the tile map.
 Program masks_program(const std::string& arch);
 // Prepares and finishes the optional results.

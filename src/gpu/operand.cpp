@@ -50,6 +50,20 @@ HeadScales head_scales(const fulmen_layout& layout, const float* data) {
   return {data, layout.strides[0], layout.strides[1]};
 }
 
+Scales block_scales(const fulmen_layout& layout, const float* data, int32_t block,
+                    const Packing& packing) {
+  if (!is_present(layout) || is_empty(layout)) return {};
+  const auto& strides = layout.strides;
+  const bool needs_sequence = strides[0] != 0 || strides[2] != 0;
+  return {.data = data,
+          .sequence_stride = strides[0],
+          .head_stride = strides[1],
+          .block_stride = strides[2],
+          .block = greater(block, 1),
+          .last_block = static_cast<int32_t>(layout.shape[2] - 1),
+          .packing = needs_sequence ? packing : Packing{}};
+}
+
 CopyKernels CopyKernels::load(const DeviceScope& scope, const DeviceProperties& device) {
   const Program program = copy_program(arch_of(device));
   return {&device, load_kernel(scope, program, "fulmen_copy_vectors", kUtilityThreads, 0),
@@ -136,20 +150,6 @@ CopyParameters Operand::parameters(const Rows& from, const Rows& to) const {
   return p;
 }
 
-Scales Operand::scales(const Data& data) const {
-  if (parts_.scales == nullptr || !is_present(*parts_.scales) || is_empty(*parts_.scales))
-    return {};
-  const auto& strides = parts_.scales->strides;
-  const bool needs_sequence = strides[0] != 0 || strides[2] != 0;
-  return {.data = data.scales,
-          .sequence_stride = strides[0],
-          .head_stride = strides[1],
-          .block_stride = strides[2],
-          .block = greater(parts_.scale_block, 1),
-          .last_block = static_cast<int32_t>(parts_.scales->shape[2] - 1),
-          .packing = needs_sequence ? data.packing : Packing{}};
-}
-
 void Operand::copy_in(const CopyKernels& copier, const Data& data,
                       const fulmen_arguments& a) const {
   for_each_part(data, a.workspace, [&](const Rows& theirs, const Rows& ours) {
@@ -158,7 +158,9 @@ void Operand::copy_in(const CopyKernels& copier, const Data& data,
     p.is_eight_bit = is_eight_bit(layout().dtype);
     if (p.is_eight_bit) {
       p.code = code_of_dtype(layout().dtype);
-      p.scales = scales(data);
+      if (parts_.scales != nullptr) {
+        p.scales = block_scales(*parts_.scales, data.scales, parts_.scale_block, data.packing);
+      }
     } else {
       p.from_element = element_of_dtype(layout().dtype);
     }

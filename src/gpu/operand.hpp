@@ -36,6 +36,10 @@ bool has_aligned_cache(const Problem& problem);
 // The factors of a cache's k or v, which no copy applies: sequences may share a page.
 HeadScales head_scales(const fulmen_layout& layout, const float* data);
 
+// Those that a copy applies.
+Scales block_scales(const fulmen_layout& layout, const float* data, int32_t block,
+                    const Packing& packing);
+
 // The kernels need one tensor of their own type, with rows that are contiguous and aligned to 16
 // bytes, at strides that are not negative, and with as many columns as make whole 16 bytes of the
 // inputs' type. Anything else is repacked: they see a copy in the workspace.
@@ -92,7 +96,6 @@ class Operand {
   template <class Copy>
   void for_each_part(const Data& data, void* workspace, Copy copy) const;
   CopyParameters parameters(const Rows& from, const Rows& to) const;
-  Scales scales(const Data& data) const;
 
   Parts parts_;
   Element element_;

@@ -7,6 +7,7 @@
 #include "gpu/device.hpp"
 #include "gpu/hopper/plan.hpp"
 #include "gpu/portable/plan.hpp"
+#include "gpu/rewriting.hpp"
 #include "problem/error.hpp"
 
 namespace fulmen::gpu {
@@ -32,13 +33,15 @@ std::unique_ptr<Plan> make_plan(const Problem& problem) {
   if (family.empty() || family == "decode") {
     const std::string obstacle = decode::obstacle(problem);
     if (obstacle.empty() && (family == "decode" || decode::suits(problem, device))) {
-      return decode::make_plan(problem);
+      const bool needs_copies = problem.has_reading() && !decode::applies_reading(problem);
+      return needs_copies ? make_rewriting_plan(problem) : decode::make_plan(problem);
     }
     if (family == "decode") {
       fail(FULMEN_UNSUPPORTED, "FULMEN_GPU_KERNELS is decode, but ", obstacle,
            ". Unset it, and other kernels take the problem.");
     }
   }
+  if (problem.has_reading()) return make_rewriting_plan(problem);
   if (family != "portable") {
     const std::string obstacle = hopper::obstacle(problem, device);
     if (obstacle.empty()) return hopper::make_plan(problem);

@@ -179,6 +179,10 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
   if (!for_map && problem.v_in_k != 0 && a.v != a.k) {
     fail(kInvalid, "v_in_k is set, but k is at ", a.k, " and v at ", a.v, ".");
   }
+  if (!for_map && problem.v_in_k != 0 && a.v_slot_scales != a.k_slot_scales) {
+    fail(kInvalid, "v_in_k is set, but k_slot_scales is at ", a.k_slot_scales,
+         " and v_slot_scales at ", a.v_slot_scales, ".");
+  }
   if (problem.device != FULMEN_CPU) return;
   if (problem.is_packed())
     check_sequences("q", "q", problem.query_packing(a), problem.most_queries);

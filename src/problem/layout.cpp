@@ -59,6 +59,7 @@ const std::array<TensorField, kTensorFields>& tensor_fields() {
   constexpr const char* kScoreAxes = "[sequences, heads, queries, keys]";
   constexpr const char* kTableAxes = "[sequences, heads, distances]";
   constexpr const char* kBlockAxes = "[sequences, heads, blocks]";
+  constexpr const char* kSlotAxes = "[pages, page size, heads, groups]";
 #define FULMEN_FIELD(name) #name, &fulmen_problem::name, offsetof(fulmen_arguments, name)
   static constexpr std::array<TensorField, kTensorFields> kFields{{
       {FULMEN_FIELD(q), kTokenAxes, 4, kRead, kRead, kVectorised},
@@ -115,6 +116,9 @@ const std::array<TensorField, kTensorFields>& tensor_fields() {
       {FULMEN_FIELD(rotary_cos), "[positions, pairs]", 2, kRead, kNone},
       {FULMEN_FIELD(rotary_sin), "[positions, pairs]", 2, kRead, kNone},
       {FULMEN_FIELD(rotary_positions), "[sequences]", 1, kRead, kNone},
+      {FULMEN_FIELD(rotary_rates), "[pairs]", 1, kRead, kNone},
+      {FULMEN_FIELD(k_slot_scales), kSlotAxes, 4, kRead, kNone},
+      {FULMEN_FIELD(v_slot_scales), kSlotAxes, 4, kRead, kNone},
   }};
 #undef FULMEN_FIELD
   return kFields;

@@ -44,7 +44,7 @@ struct TensorField {
   }
 };
 
-constexpr size_t kTensorFields = 54;
+constexpr size_t kTensorFields = 57;
 
 // Every layout of fulmen_problem, in its order.
 const std::array<TensorField, kTensorFields>& tensor_fields();

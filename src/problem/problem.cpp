@@ -7,6 +7,7 @@
 
 #include "problem/error.hpp"
 #include "problem/features.hpp"
+#include "problem/reading.hpp"
 #include "problem/rules.hpp"
 #include "problem/serving.hpp"
 
@@ -79,10 +80,11 @@ void check_inputs(const fulmen_problem& p) {
   require("v", p.v, "attention");
   expect_float_or_eight_bit("q", p.q);
   const bool has_cache = is_present(p.cache_lengths);
-  if (!has_cache || is_eight_bit(p.q.dtype) || !is_eight_bit(p.k.dtype)) {
+  const bool may_differ = has_cache || is_present(p.rotary_rates);
+  if (!may_differ || is_eight_bit(p.q.dtype) || !is_eight_bit(p.k.dtype)) {
     expect_dtype("k", p.k, p.q.dtype, ", as q is");
   }
-  expect_dtype("v", p.v, p.k.dtype, has_cache ? ", as k is" : ", as q is");
+  expect_dtype("v", p.v, p.k.dtype, may_differ ? ", as k is" : ", as q is");
 
   const auto& q = p.q.shape;
   const auto& k = p.k.shape;
@@ -253,6 +255,7 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   check_cache(*this);
   check_features(*this);
   check_serving(*this);
+  check_reading(*this);
   scale = scale_of(*this);
 }
 

@@ -5,6 +5,7 @@
 
 #include "common/cache.h"
 #include "common/dropout.h"
+#include "common/reading.h"
 #include "common/terms.h"
 #include "fulmen/fulmen.h"
 
@@ -37,7 +38,7 @@ struct Problem : fulmen_problem {
   explicit Problem(const fulmen_problem& description);
 
   int32_t dtype;         // Of q.
-  int32_t kv_dtype;      // The same, unless k and v are a cache of 8 bits.
+  int32_t kv_dtype;      // The same, unless only k and v have 8 bits.
   int32_t result_dtype;  // Of out or, in the backward pass, of dq, dk and dv.
   int32_t batch;
   int32_t queries;  // The extent of q's token axis: of all sequences together, if packed.
@@ -51,8 +52,8 @@ struct Problem : fulmen_problem {
   // The most queries and keys that the tensors over the scores allow a sequence.
   int32_t most_queries;
   int32_t most_keys;
-  // `scale`, `bias_scale`, `bias2_scale` and `out_scale` are filled in where the caller left them
-  // to the default.
+  // `scale`, `bias_scale`, `bias2_scale`, `out_scale` and `tail_scale` are filled in where the
+  // caller left them to the default.
 
   bool is_backward() const { return pass == FULMEN_BACKWARD; }
   bool is_packed() const { return is_present(q_offsets); }
@@ -61,6 +62,10 @@ struct Problem : fulmen_problem {
   bool is_ragged() const { return is_packed() || has_cache(); }
   bool appends() const { return is_present(new_k); }
   bool has_rotary() const { return is_present(rotary_cos); }
+  bool rotates_keys() const { return is_present(rotary_rates); }
+  bool has_slot_scales() const { return is_present(k_slot_scales) || is_present(v_slot_scales); }
+  // Whether q, k or v change on their way in, as common/reading.h describes.
+  bool has_reading() const { return rotates_keys() || has_slot_scales() || tail_scale != 1; }
   bool has_tails() const { return is_present(q_tail); }
   bool has_dropout() const { return dropout != 0; }
   // Whether the masks need a tile map. One range for each query, shared by all heads, does not.
@@ -90,6 +95,7 @@ struct Problem : fulmen_problem {
   ScoreTerms terms(const fulmen_arguments& a) const;
   Cache cache(const fulmen_arguments& a) const;
   Rotary rotary(const fulmen_arguments& a) const;
+  Reading reading(const fulmen_arguments& a) const;
 
   // Throws unless the pointers fit the layouts and the device, and, where the host can read them,
   // the offsets and lengths are valid.

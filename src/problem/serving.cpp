@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "problem/reading.hpp"
 #include "problem/rules.hpp"
 
 namespace fulmen {
@@ -97,9 +98,9 @@ void check_append(const Problem& p) {
 }
 
 void check_rotary(const Problem& p) {
+  const bool names_columns = p.rotary_column != 0 || p.rotary_interleaved != 0;
   const bool is_set = is_present(p.rotary_sin) || is_present(p.rotary_positions) ||
-                      p.rotary_column != 0 || p.rotary_interleaved != 0 ||
-                      p.rotary_same_position != 0;
+                      p.rotary_same_position != 0 || (names_columns && !p.rotates_keys());
   if (is_set) require("rotary_cos", p.rotary_cos, "another rotary field");
   if (!p.has_rotary()) return;
   require("rotary_sin", p.rotary_sin, "rotary_cos");
@@ -117,13 +118,7 @@ void check_rotary(const Problem& p) {
     fail(kInvalid, "rotary_cos has shape ", List{shape_of(p.rotary_cos)},
          ", but must have from 1 to ", kMaxExtent, " positions, and at least one pair.");
   }
-  const int64_t front = p.q.shape[kDim];
-  const int64_t end = p.rotary_column < front ? front : p.qk_dim;
-  if (p.rotary_column < 0 || pairs > (end - p.rotary_column) / 2) {
-    fail(kInvalid, "rotary_cos has ", pairs, " pairs and rotary_column is ", p.rotary_column,
-         ", but the rotated columns must lie within q's ", front, " or within its tail's ",
-         p.qk_dim - front, ".");
-  }
+  check_rotated_columns("rotary_cos", pairs, p);
 }
 
 void check_alias(const Problem& p) {

@@ -27,6 +27,15 @@ Bias bias_of(const fulmen_layout& layout, const void* data, float scale) {
           strides[3], last_of(layout, 2), last_of(layout, 3), scale};
 }
 
+SlotScales slot_scales_of(const fulmen_layout& layout, const float* data, const fulmen_layout& of) {
+  if (!is_present(layout)) return {};
+  const auto& strides = layout.strides;
+  return {data,
+          {strides[0], strides[1], strides[2], strides[3]},
+          static_cast<int32_t>(of.shape[kDim] / layout.shape[kDim]),
+          static_cast<int32_t>(of.shape[kDim])};
+}
+
 }  // namespace
 
 MaskForms Problem::forms(const fulmen_arguments& a) const {
@@ -118,6 +127,17 @@ Rotary Problem::rotary(const fulmen_arguments& a) const {
           .first_column = rotary_column,
           .interleaved = rotary_interleaved != 0,
           .same_position = rotary_same_position != 0};
+}
+
+Reading Problem::reading(const fulmen_arguments& a) const {
+  return {.rates = {.data = a.rotary_rates,
+                    .stride = rotary_rates.strides[0],
+                    .pairs = static_cast<int32_t>(rotary_rates.shape[0]),
+                    .first_column = rotary_column,
+                    .interleaved = rotary_interleaved != 0},
+          .k_scales = slot_scales_of(k_slot_scales, a.k_slot_scales, k),
+          .v_scales = slot_scales_of(v_slot_scales, a.v_slot_scales, v),
+          .tail_scale = static_cast<float>(tail_scale)};
 }
 
 }  // namespace fulmen

@@ -76,6 +76,9 @@ std::span<const Field> fields() {
       FIELD(rotary_cos, 2, kInput),
       FIELD(rotary_sin, 2, kInput),
       FIELD(rotary_positions, 1, kInput),
+      FIELD(rotary_rates, 1, kInput),
+      FIELD(k_slot_scales, 4, kInput),
+      FIELD(v_slot_scales, 4, kInput),
       FIELD(cache_lengths, 1, kMask),
       FIELD(cache_starts, 1, kMask),
       FIELD(page_offsets, 1, kMask),
@@ -141,6 +144,8 @@ fulmen_problem Attention::map_problem() const {
     p.v_in_k = 1;
   }
   p.out = out.layout();
+  // Only rotary_rates would allow that type.
+  if (!c.cache.is_present) p.k.dtype = p.v.dtype = p.q.dtype;
   p.page_table = page_table.layout(2);
   p.new_k = new_k.layout();
   p.new_v = new_v.layout();
@@ -194,6 +199,11 @@ fulmen_problem Attention::problem(fulmen_pass pass) const {
   p.batch_invariant = c.batch_invariant && pass == FULMEN_FORWARD ? 1 : 0;
   p.free_multiprocessors = c.free_multiprocessors;
   p.out_scale = c.out_scale;
+  p.tail_scale = c.reading.tail_scale;
+  if (c.cache.v_in_k && k_slot_scales.is_present()) {
+    p.v_slot_scales = p.k_slot_scales;
+    p.v_slot_scales.shape[3] = c.reading.k_groups * c.v_dim / k.shape()[3];
+  }
   return p;
 }
 
@@ -202,7 +212,7 @@ fulmen_arguments Attention::arguments(fulmen_pass pass) {
   for (const Field& field : fields()) {
     if (is_passed(field, c, pass)) field.point(a, (this->*field.array).data());
   }
-  if (c.cache.v_in_k) a.v = a.k;
+  if (c.cache.v_in_k) a.v = a.k, a.v_slot_scales = a.k_slot_scales;
   if (!c.has_seed_tensor) {
     a.seed = c.dropout_seed;
     a.seed_offset = c.dropout_offset;

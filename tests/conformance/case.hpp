@@ -127,6 +127,17 @@ struct RotaryForm {
   std::vector<int32_t> positions;
 };
 
+// What changes q, k and v as they are read. The rates take RotaryForm's column and interleaving.
+struct ReadingForm {
+  bool is_present() const { return pairs + k_groups + v_groups > 0 || tail_scale != 0; }
+
+  int pairs = 0;
+  int k_groups = 0;  // Of the scales of the slots. With v_in_k, v shares k's.
+  int v_groups = 0;
+  Axes slot_axes = kAllAxes;  // Only the first three count.
+  double tail_scale = 0;
+};
+
 // The keys of a cache count as a dense batch with an entry for each sequence.
 struct Sequence {
   int index;
@@ -229,6 +240,7 @@ struct Case {
   int recent_keys = 1;
   CacheForm cache;
   RotaryForm rotary;
+  ReadingForm reading;
   bool batch_invariant = false;
   int free_multiprocessors = 0;
   int used_multiprocessors = 0;  // If not 0, all the others of a GPU are free.

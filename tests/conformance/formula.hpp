@@ -92,9 +92,9 @@ class Formula {
         working_(working_type(a, device)),
         coarseness_(static_cast<Real>(unit_roundoff(working_) / unit_roundoff(FULMEN_FLOAT32))),
         scale_(a.c.scale.value_or(static_cast<float>(1 / std::sqrt(a.c.qk_dim)))),
-        q_(read(real_values(a, a.q))),
-        k_(read(real_values(a, a.k), a.c.cache.is_present)),
-        v_(read(real_values(a, a.v), a.c.cache.is_present)),
+        q_(read(real_values(a, a.q), false, a.c.reading.is_present())),
+        k_(read(real_values(a, a.k), a.c.cache.is_present, changes_keys())),
+        v_(read(real_values(a, a.v), a.c.cache.is_present, changes_keys())),
         dout_(read(real_values(a, a.dout))),
         dlse_(convert(a.dlse.values())),
         out(a.out),
@@ -147,11 +147,18 @@ class Formula {
 
   static Vector convert(const Values& values) { return {values.begin(), values.end()}; }
 
-  // A cache's scales apply to the sums, so its values are never rounded.
-  Vector read(const Values& values, bool is_cache = false) const {
+  bool changes_keys() const {
+    const ReadingForm& form = c_.reading;
+    return form.pairs + form.k_groups + form.v_groups > 0 ||
+           (form.is_present() && has_eight_bits(c_.dtype));
+  }
+
+  // A cache's scales apply to the sums, so its values are not rounded unless they change as they
+  // are read.
+  Vector read(const Values& values, bool is_cache = false, bool changes = false) const {
     Vector all = convert(values);
-    if (has_eight_bits(c_.dtype) && !is_cache &&
-        (device_ == Device::kGpu || (on_eight_bit_cores() && c_.has_backward()))) {
+    if (changes || (has_eight_bits(c_.dtype) && !is_cache &&
+                    (device_ == Device::kGpu || (on_eight_bit_cores() && c_.has_backward())))) {
       for (Real& x : all) x = narrow(x);
     }
     return all;

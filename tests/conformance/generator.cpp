@@ -6,6 +6,7 @@
 #include <span>
 
 #include "conformance/features.hpp"
+#include "conformance/reading.hpp"
 #include "conformance/serving.hpp"
 
 namespace fulmen::conformance {
@@ -26,7 +27,8 @@ void draw_dims(Dice& dice, const Variant& variant, Case& c) {
     c.v_dim = is_usual ? 512 : c.qk_dim - 64;
   } else if (variant.cache != 0 && kind.qk >= 64 && !dice.one_in(4)) {
     // Rows of whole 16 bytes are read in place.
-    for (int* width : {&c.qk_dim, &c.v_dim}) *width = (*width + 15) / 16 * 16;
+    const int unit = variant.reading != 0 ? 32 : 16;
+    for (int* width : {&c.qk_dim, &c.v_dim}) *width = (*width + unit - 1) / unit * unit;
   }
 }
 
@@ -263,6 +265,7 @@ void draw_serving_options(Backend backend, Sizes sizes, const Variant& variant, 
   if (backend != Backend::kCpu && backend != Backend::kPortable && !is_tall(c) && dice.one_in(6)) {
     c.free_multiprocessors = sizes == Sizes::kGpu ? dice.pick({1, 8, 40}) : 1;
   }
+  if (variant.reading != 0) draw_reading(dice, variant, c);
   if (!c.has_backward() && dice.one_in(3)) c.out_scale = dice.pick({-0.75F, 1.7F});
 }
 

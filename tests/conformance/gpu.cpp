@@ -80,10 +80,11 @@ int32_t call_with_copies(const fulmen_problem& problem, fulmen_arguments a, cons
   const int device = problem.device_index;
   std::list<Mirror> mirrors;
   for (const Field& field : fields()) {
-    if (field.array == &Attention::v && problem.v_in_k != 0) continue;
+    const bool is_of_v = field.array == &Attention::v || field.array == &Attention::v_slot_scales;
+    if (is_of_v && problem.v_in_k != 0) continue;
     field.point(a, move(problem.*field.layout, field.pointer(a), device, mirrors));
   }
-  if (problem.v_in_k != 0) a.v = a.k;
+  if (problem.v_in_k != 0) a.v = a.k, a.v_slot_scales = a.k_slot_scales;
   if (a.tile_map_bytes > 0) {
     a.tile_map = mirrors.emplace_back(a.tile_map, a.tile_map_bytes, 16, device).data();
   }

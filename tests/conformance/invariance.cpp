@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "conformance/cache.hpp"
+#include "conformance/reading.hpp"
 #include "conformance/serving.hpp"
 #include "problem/error.hpp"
 
@@ -53,6 +54,7 @@ void move_cache(const Attention& from, int n, Attention& to) {
   c.spare = dice.pick({0, 1, c.keys});
   draw_paging(dice, form);
   make_cache(to);
+  move_slot_scales(from, n, to);
 
   for (const auto part : {&Attention::k, &Attention::k_tail, &Attention::v}) {
     Array& array = to.*part;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "conformance/cache.hpp"
+#include "conformance/reading.hpp"
 #include "conformance/reference.hpp"
 #include "fulmen/fulmen.hpp"
 
@@ -280,6 +281,7 @@ Values real_values(const Attention& a, const Array& array) {
                   : is_q || is_k ? joined(array, is_q ? a.q_tail : a.k_tail)
                                  : array.values();
   if (is_q && c.rotary.pairs > 0) rotate_queries(a, values);
+  if (is_q || is_k || is_v) apply_reading(a, array, values);
   const Table scales(is_q ? a.q_scales : is_k ? a.k_scales : is_v ? a.v_scales : a.dout_scales);
   if (!scales.is_present) return values;
   const int block = (is_q   ? c.q_scales

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "conformance/cache.hpp"
+#include "conformance/reading.hpp"
 
 namespace fulmen::conformance {
 namespace {
@@ -70,8 +71,8 @@ class Maker {
     const fulmen_dtype gradient = c_.type_or_default(c_.gradient_dtype);
     a.q = noise(c_.dtype, {c_.batch, c_.queries, c_.heads, front});
     const int keys = c_.cache.is_present ? 0 : c_.keys;  // make_cache() replaces these.
-    a.k = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, front});
-    a.v = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, c_.v_dim});
+    a.k = noise(c_.kv_dtype(), {c_.batch, keys, c_.kv_heads, front});
+    a.v = noise(c_.kv_dtype(), {c_.batch, keys, c_.kv_heads, c_.v_dim});
     a.dout = noise(c_.type_or_default(c_.dout_dtype), {c_.batch, c_.queries, c_.heads, c_.v_dim});
     a.dlse = noise(FULMEN_FLOAT32, statistics);
     a.out = blank(c_.type_or_default(c_.out_dtype), a.dout.shape());
@@ -87,7 +88,7 @@ class Maker {
     a.k_lengths = list(c_.k_lengths);
     if (c_.tail > 0) {
       a.q_tail = noise(c_.dtype, {c_.batch, c_.queries, c_.heads, c_.tail});
-      a.k_tail = noise(c_.dtype, {c_.batch, keys, c_.kv_heads, c_.tail});
+      a.k_tail = noise(c_.kv_dtype(), {c_.batch, keys, c_.kv_heads, c_.tail});
       a.dq_tail = blank(gradient, a.q_tail.shape());
       a.dk_tail = blank(gradient, a.k_tail.shape());
     }
@@ -318,9 +319,11 @@ void make_tensors(Attention& attention) {
   maker.make_masks(attention);
   maker.make_terms(attention);
   maker.make_dropout(attention);
-  if (!attention.c.cache.is_present) return;
-  make_cache(attention);
-  make_new_tokens(attention);
+  if (attention.c.cache.is_present) {
+    make_cache(attention);
+    make_new_tokens(attention);
+  }
+  make_reading(attention);
 }
 
 }  // namespace fulmen::conformance

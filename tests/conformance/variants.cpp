@@ -111,6 +111,11 @@ Variant cached(Variant variant, int cache, bool is_latent = false) {
   return variant;
 }
 
+Variant with_reading(Variant variant, int reading = kAnyReading) {
+  variant.reading = reading;
+  return variant;
+}
+
 // Every feature meets a cache of q's type and one of 8 bits.
 void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds,
                         std::array<int, 3> others) {
@@ -122,13 +127,16 @@ void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds
   }
 }
 
-// Prefill and decoding in one packed batch.
+// Prefill and decoding in one packed batch. The last three get copies that are rotated or scaled.
 std::vector<Variant> mixed_variants() {
   return {cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ),
           cached(variant_with(0, {{kPacked, 1}, {kHalf, 1}}), FULMEN_FLOAT8_E4M3),
           cached(variant_with(1, {{kPacked, 1}, {kMasks, kMapped}, {kSoftcap, 1}, {kSinks, 1}}),
                  kCacheOfQ),
-          cached(variant_with(kWidestKind, {{kPacked, 1}}), kCacheOfQ, true)};
+          cached(variant_with(kWidestKind, {{kPacked, 1}}), kCacheOfQ, true),
+          with_reading(cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ)),
+          with_reading(cached(variant_with(1, {{kPacked, 1}}), FULMEN_FLOAT8_E4M3)),
+          with_reading(variant_with(4, {{kMasks, kMapped}, {kResults, 1}}))};
 }
 
 // The sign of the scale makes another forward kernel and determinism another backward kernel, so
@@ -181,6 +189,7 @@ std::vector<Variant> hopper_variants() {
   variants.push_back(cached(variant_with(3, {{kNoPositiveScale, 1}}), kCacheOfQ));
   variants.push_back(cached(variant_with(1, {}), FULMEN_FLOAT8_E4M3));
   add_cached_samples(variants, {0, 1, 3}, {2, 3, 1});
+  variants.push_back(with_reading(variant_with(1, {{kPacked, 1}})));
   return variants;
 }
 
@@ -220,6 +229,13 @@ std::vector<Variant> decode_variants() {
       }
     }
   }
+  // Rotation in 16 and 8 bits, then scales, latent and not. Each has up to 16 rows, and then 32.
+  for (const int rows : {0, 4}) {
+    for (const auto& [like, reading] :
+         {std::pair{0, kRates}, {12, kRates}, {14, kSlotScales}, {15, kSlotScales}}) {
+      variants.push_back(with_reading(variants.at(like + rows), reading));
+    }
+  }
   return variants;
 }
 
@@ -247,6 +263,8 @@ std::vector<Variant> cpu_variants() {
           cached(variant_with(kind, {{kResults, features}}), kCacheOfQ, kind == kWidestKind));
     }
   }
+  for (const int like : {1, 19, 34, 37, 40, 46})
+    variants.push_back(with_reading(variants.at(like)));
   return variants;
 }
 
@@ -259,7 +277,7 @@ bool Variant::has_added_terms() const {
 }
 
 bool Variant::is_plain() const {
-  return !is_e4m3 && cache == 0 && at(kMasks) != kMapped &&
+  return !is_e4m3 && cache == 0 && reading == 0 && at(kMasks) != kMapped &&
          std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
 }
 
@@ -283,7 +301,9 @@ Variant vary(Dice& dice, Backend backend, Variant variant) {
   if (backend == Backend::kHopper || backend == Backend::kMixed) return variant;
   const Variant drawn = draw_variant(dice, variant[kKind], dice.pick({2, 3, 6}));
   if (backend == Backend::kCpu) {
-    if (variant[kResults] != 0) return cached(drawn, variant.cache, variant.is_latent);
+    if (variant[kResults] != 0) {
+      return with_reading(cached(drawn, variant.cache, variant.is_latent), variant.reading);
+    }
     variant[kHalf] = drawn[kHalf];
     variant[kDeterministic] = drawn[kDeterministic];
   }

@@ -44,6 +44,7 @@ constexpr int kRanges = 1, kMapped = 2;
 constexpr int kTiledBias = 4;  // Of q's type, with all its queries and keys in aligned rows.
 constexpr int kCacheOfQ = 1;
 constexpr int kDrawn = 1, kGiven = 2;
+constexpr int kRates = 1, kSlotScales = 2, kAnyReading = 3;
 constexpr int kWideOut = 1, kWideGradients = 2;
 
 struct Variant : std::array<int, kFactors> {
@@ -51,6 +52,7 @@ struct Variant : std::array<int, kFactors> {
   // With a cache there is no backward pass, so its variants are a list of their own.
   int cache = 0;           // kCacheOfQ, or a fulmen_dtype of 8 bits.
   bool is_latent = false;  // Head dims 576 and 512, with v in k.
+  int reading = 0;         // kRates, kSlotScales or kAnyReading. Forward only.
   // Only for the decode kernels: a sequence's queries times the heads of a group.
   struct Rows {
     int least = 0;

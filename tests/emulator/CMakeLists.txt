@@ -93,6 +93,9 @@ fulmen_add_emulated_sample(Decode backend=decode variants=0,1,2 problems=45)
 fulmen_add_emulated_sample(Decode99KB backend=decode device=2 variants=7 problems=10)
 fulmen_add_emulated_sample(Mixed backend=mixed variants=0 problems=15)
 fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 problems=12)
+# Keys that are rotated or scaled as they are read: in the decode kernels, and into copies.
+fulmen_add_emulated_sample(DecodeReading backend=decode variants=24,26 problems=20)
+fulmen_add_emulated_sample(Rewriting backend=mixed variants=5 problems=8)
 
 # The two of Paddle share their kernels. The other tests of compat_test run on the CPU.
 add_test(NAME Emulator.Paddle

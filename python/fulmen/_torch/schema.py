@@ -16,6 +16,7 @@ TENSORS = (
     *("dropout_seed", "dropout_mask", "q_tail", "k_tail"),
     *("q_scales", "k_scales", "v_scales", "dout_scales"),
     *("recent_mask", *CACHE, *NEW_PARTS, "rotary_cos", "rotary_sin", "rotary_positions"),
+    *("rotary_rates", "k_slot_scales", "v_slot_scales"),
 )
 _INTEGERS = (
     *("deterministic", "block_queries", "block_keys", "alibi", "relative_center"),
@@ -25,7 +26,7 @@ _INTEGERS = (
     *("rotary_column", "rotary_interleaved", "rotary_same_position"),
     *("dropout_first_query", "dropout_first_key", "dropout_heads_before", "dropout_heads_after"),
 )
-_NUMBERS = ("softcap", "bias_scale", "bias2_scale", "dropout", "out_scale")
+_NUMBERS = ("softcap", "bias_scale", "bias2_scale", "dropout", "out_scale", "tail_scale")
 
 PROBLEM = "SymInt[] band, float? scale, SymInt[] integers, float[] numbers, " + ", ".join(
     f"Tensor? {name}=None" for name in TENSORS

@@ -4,6 +4,7 @@
 #include "cpu/simd/copy.hpp"
 #include "cpu/simd/decode.hpp"
 #include "cpu/simd/product.hpp"
+#include "cpu/simd/rotate.hpp"
 #include "cpu/simd/softmax.hpp"
 #include "cpu/simd/terms.hpp"
 #include "cpu/simd/weights.hpp"
@@ -19,6 +20,7 @@ constexpr Kernels make_table(const char* name) {
       .add = add,
       .store = store,
       .transpose = transpose,
+      .rotate = rotate,
       .multiply = multiply,
       .dot_keys = dot_keys,
       .add_values = add_values,

@@ -164,7 +164,8 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
       .terms = p.terms(a),
       .k_map = has_maps ? map_of(rows.k) : TensorMap{},
       .tail_map = has_maps && rows.k_tail.dim != 0 ? map_of(rows.k_tail) : TensorMap{},
-      .v_map = has_maps && !config_.latent ? map_of(rows.v) : TensorMap{}};
+      .v_map = has_maps && !config_.latent ? map_of(rows.v) : TensorMap{},
+      .reading = p.reading(a)};
   gpu::launch(kernel_, sharing_.teams * sharing_.team_size.value, a.stream, &parameters);
 }
 

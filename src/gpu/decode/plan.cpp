@@ -113,6 +113,29 @@ bool suits(const Problem& p, const gpu::DeviceProperties& device) {
   return p.is_packed() && p.queries <= p.sequences && p.batch_invariant == 0;
 }
 
+bool applies_reading(const Problem& p) {
+  // The forward kernels get copies, and a sequence's bits must not depend on which family it meets.
+  if (p.batch_invariant != 0 || !gpu::has_aligned_cache(p)) return false;
+  const Structure structure = structure_of(p);
+  const bool has_codes = structure.codes != Codes::kNone;
+  const bool is_latent = structure.dim > kWidestHead;
+  if (structure.extra == Extra::kTailScale) return has_codes || !is_latent;
+  // Each band of rows rotates or scales the keys anew, so with many one copy is quicker.
+  if (structure.rows > (is_latent ? 1 : 2) * kBandRows) return false;
+  if (structure.extra == Extra::kRotation) {
+    const int64_t pairs = p.rotary_rates.shape[0];
+    return !is_latent && !p.has_tails() && !p.has_slot_scales() && p.rotary_interleaved == 0 &&
+           2 * pairs == p.qk_dim && pairs % (has_codes ? 32 : 16) == 0 &&
+           (p.has_cache() || !has_codes);
+  }
+  const auto fills_slabs = [](const fulmen_layout& scales, const fulmen_layout& of, bool is_last) {
+    return !is_present(scales) || (is_last && scales.shape[kDim] == 1) ||
+           of.shape[kDim] / scales.shape[kDim] % kSlabBytes == 0;
+  };
+  return fills_slabs(p.k_slot_scales, p.k, !p.has_tails()) &&
+         fills_slabs(p.v_slot_scales, p.v, true);
+}
+
 std::unique_ptr<Plan> make_plan(const Problem& problem) {
   return std::make_unique<Forward>(problem);
 }

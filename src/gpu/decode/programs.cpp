@@ -23,9 +23,15 @@ bool fit(Config& config, const gpu::DeviceProperties& device) {
   config.stages = 0;
   config.query_stages = 1;
   const int room = device.shared_bytes - config.shared_bytes();
-  config.stages = lesser(room / config.stage_bytes(), kMostStages);
+  config.stages = lesser(room / (config.stage_bytes() + 4 * config.scales()), kMostStages);
   if (config.shared_bytes() + config.query_bytes() <= device.shared_bytes) config.query_stages = 2;
   return config.stages >= 2;
+}
+
+Extra extra_of(const Problem& p) {
+  if (p.rotates_keys()) return Extra::kRotation;
+  if (p.has_slot_scales()) return Extra::kSlotScales;
+  return p.tail_scale != 1 ? Extra::kTailScale : Extra::kNone;
 }
 
 }  // namespace
@@ -43,16 +49,20 @@ int32_t usual_queries(const Problem& p) {
 Structure structure_of(const Problem& p) {
   const bool has_codes = is_eight_bit(p.kv_dtype) && gpu::has_aligned_cache(p);
   const Codes codes = p.kv_dtype == FULMEN_FLOAT8_E4M3 ? Codes::kE4m3 : Codes::kE5m2;
-  return {gpu::element_of(p), has_codes ? codes : Codes::kNone, greater(p.qk_dim, p.v_dim),
+  return {gpu::element_of(p),
+          has_codes ? codes : Codes::kNone,
+          greater(p.qk_dim, p.v_dim),
           usual_queries(p) * p.group(),
           p.softcap == 0 && !is_present(p.alibi_slopes) &&
-              gpu::result_element_of(p) != Element::kFloat32};
+              gpu::result_element_of(p) != Element::kFloat32,
+          extra_of(p)};
 }
 
 Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
   Config config{};
   config.element = s.element;
   config.codes = s.codes;
+  config.extra = s.extra;
   config.tma = device.major == 9;
   config.latent = s.dim > kWidestHead;
   const auto dim = static_cast<int>(std::bit_ceil<unsigned>(s.dim));
@@ -86,18 +96,21 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
 
 gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
   constexpr std::array kCodes{"", "-e4m3", "-e5m2"};
+  constexpr std::array kExtras{"", "-tail_scale", "-slot_scales", "-rotation"};
   return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
                  kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
-                 "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : ""),
+                 "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : "",
+                 kExtras[static_cast<size_t>(c.extra)]),
           concat("#include \"decode/parameters.h\"\n"
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
                  ", .latent = ", c.latent, ", .tma = ", c.tma, ", .wgmma = ", c.wgmma,
-                 ", .lean = ", c.lean, ", .bands = ", c.bands, ", .key_slices = ", c.key_slices,
-                 ", .key_tile = ", c.key_tile, ", .stages = ", c.stages,
-                 ", .query_stages = ", c.query_stages, "};\n#include \"decode/",
-                 c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
+                 ", .lean = ", c.lean, ", .extra = fulmen::decode::Extra{",
+                 static_cast<int>(c.extra), "}, .bands = ", c.bands,
+                 ", .key_slices = ", c.key_slices, ", .key_tile = ", c.key_tile,
+                 ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
+                 "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
           gpu::arch_of(device)};
 }
 
@@ -118,6 +131,16 @@ std::vector<Config> all_configs(const gpu::DeviceProperties& device) {
     }
   }
   return configs;
+}
+
+std::vector<Config> sample_extra_configs(const gpu::DeviceProperties& device) {
+  using enum Element;
+  using enum Extra;
+  return {config_of({kBfloat16, Codes::kNone, 128, 16, false, kRotation}, device),
+          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 16, false, kSlotScales}, device),
+          config_of({kFloat16, Codes::kE4m3, kWidestHead, 32, false, kRotation}, device),
+          config_of({kFloat16, Codes::kE5m2, kWidestHead, 32, false, kSlotScales}, device),
+          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 64, false, kTailScale}, device)};
 }
 
 }  // namespace fulmen::decode

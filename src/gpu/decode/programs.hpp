@@ -23,6 +23,7 @@ struct Structure {
   int dim;   // The larger of the two. Above kWidestHead, the attention is latent.
   int rows;  // That share a head of k in the usual sequence.
   bool lean = false;
+  Extra extra = Extra::kNone;
 };
 
 // The queries of a sequence that the tiles of rows are chosen for. The host cannot see how packed
@@ -33,7 +34,9 @@ Structure structure_of(const Problem& problem);
 Config config_of(const Structure& structure, const gpu::DeviceProperties& device);
 gpu::Program program_of(const Config& config, const gpu::DeviceProperties& device);
 
-// Every kernel that a plan can ask for on such a device. Needs no GPU.
+// Every kernel without an Extra that a plan can ask for on such a device. Needs no GPU.
 std::vector<Config> all_configs(const gpu::DeviceProperties& device);
+// Some of those with one, the largest among them.
+std::vector<Config> sample_extra_configs(const gpu::DeviceProperties& device);
 
 }  // namespace fulmen::decode

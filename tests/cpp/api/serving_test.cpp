@@ -177,6 +177,44 @@ TEST(Serving, RotaryTablesFitTheColumns) {
               Refuses("but rotary embedding needs float16", FULMEN_UNSUPPORTED));
 }
 
+TEST(Serving, RatesAreChecked) {
+  const auto rates = [](Problem p, fulmen_dtype dtype, int64_t pairs) {
+    return planning(p, &P::rotary_rates, compact(dtype, {pairs}));
+  };
+  EXPECT_NO_THROW(rates(forward_problem(), FULMEN_INT64, 4)());
+  EXPECT_THAT(rates(paged(), kFloat, 4), Refuses("rotary_rates is float32, but must be int64"));
+  EXPECT_THAT(rates(paged(), FULMEN_INT64, 0), Refuses("at least one pair"));
+  EXPECT_THAT(rates(paged(), FULMEN_INT64, 5), Refuses("rotary_rates has 5 pairs"));
+  EXPECT_THAT(rates(rotating(), FULMEN_INT64, 4), Refuses("and rotary_cos are both present"));
+  EXPECT_THAT(rates(appending(), FULMEN_INT64, 4), Refuses("cannot append", FULMEN_UNSUPPORTED));
+  EXPECT_THAT(rates(backward_problem(), FULMEN_INT64, 4), Refuses("belongs to the forward pass"));
+}
+
+TEST(Serving, ScalesOfSlotsAndOfTheTailAreChecked) {
+  const fulmen_layout scales = compact(kFloat, {6, 4, 1, 2});
+  Problem p = paged();
+  EXPECT_THAT(planning(p, &P::k_slot_scales, scales), Refuses("the cache is float32"));
+  EXPECT_THAT(planning(forward_problem(), &P::v_slot_scales, scales), Refuses("cache_lengths"));
+  EXPECT_THAT(planning(p, &P::tail_scale, 2), Refuses("q_tail is absent, but tail_scale"));
+  EXPECT_THAT(planning(p, &P::tail_scale, 1e39), Refuses("must fit float32"));
+  EXPECT_THAT(planning(backward_problem(), &P::tail_scale, 2), Refuses("0 in the backward pass"));
+  p.k.dtype = p.v.dtype = FULMEN_FLOAT8_E4M3;
+  p.k_slot_scales = scales;
+  EXPECT_NO_THROW(planning(p)());
+  EXPECT_THAT(planning(p, &P::k_scales, compact(kFloat, {1, 1, 1})), Refuses("both present"));
+  for (const auto& bad : {compact(kFloat, {6, 4, 1, 3}), compact(kFloat, {6, 4, 1, 0}),
+                          compact(kFloat, {5, 4, 1, 2})}) {
+    EXPECT_THAT(planning(p, &P::k_slot_scales, bad), Refuses("its last a divisor"));
+  }
+  p.v = p.k;
+  p.out = p.q;
+  p.v_in_k = 1;
+  EXPECT_NO_THROW(planning(p, &P::v_slot_scales, scales)());
+  EXPECT_THAT(planning(p), Refuses("must be the first groups of k_slot_scales"));
+  EXPECT_THAT(planning(p, &P::v_slot_scales, compact(kFloat, {6, 4, 1, 4})),
+              Refuses("must be the first groups of k_slot_scales"));
+}
+
 TEST(Serving, MasksAndOptionsAreChecked) {
   const Problem p = forward_problem();
   EXPECT_NO_THROW(planning(p, &P::recent_mask, compact(FULMEN_BIT, {2, 1, 5, 99}))());

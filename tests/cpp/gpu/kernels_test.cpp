@@ -189,7 +189,7 @@ TEST(Kernels, PortableProgramsWithFeaturesCompileWithoutSpills) {
   expect_clean_compiles(programs);
 }
 
-// Unless FULMEN_COMPILE_ALL is set, these are one wgmma kernel, and one other for each device.
+// Unless FULMEN_COMPILE_ALL is set, these are one wgmma kernel, and two others for each device.
 TEST(Kernels, DecodeProgramsFitAndCompileWithoutSpills) {
   std::vector<gpu::Program> programs;
   size_t turn = 0;
@@ -201,6 +201,11 @@ TEST(Kernels, DecodeProgramsFitAndCompileWithoutSpills) {
       const bool is_sampled =
           n == 11 * turn % configs.size() || (config.wgmma && config.element == Element::kBfloat16);
       if (compiles_all() || is_sampled) programs.push_back(decode::program_of(config, device));
+    }
+    const std::vector<decode::Config> extras = decode::sample_extra_configs(device);
+    for (size_t n = 0; n < extras.size(); ++n) {
+      EXPECT_LE(extras[n].shared_bytes(), device.shared_bytes);
+      if (compiles_all() || n == turn) programs.push_back(decode::program_of(extras[n], device));
     }
     ++turn;
   }
@@ -214,8 +219,8 @@ TEST(Kernels, HelperProgramsCompileWithoutSpills) {
   std::vector<gpu::Program> programs;
   for (size_t a = 0; a < archs.size(); ++a) {
     std::vector<gpu::Program> some = gpu::sample_sum_programs(archs[a]);
-    for (const auto program :
-         {gpu::append_program, gpu::copy_program, gpu::masks_program, gpu::rows_program}) {
+    for (const auto program : {gpu::append_program, gpu::copy_program, gpu::masks_program,
+                               gpu::rows_program, gpu::rewrite_program}) {
       some.push_back(program(archs[a]));
     }
     for (size_t n = 0; n < some.size(); ++n) {

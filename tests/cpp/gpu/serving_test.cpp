@@ -8,6 +8,7 @@
 #include "common/eight_bit.h"
 #include "conformance/check.hpp"
 #include "conformance/gpu.hpp"
+#include "fulmen/fulmen.hpp"
 #include "gpu/device.hpp"
 #include "gpu/support.hpp"
 
@@ -68,6 +69,37 @@ TEST(Serving, PortableBlocksLoopWhenMultiprocessorsStayFree) {
   c.deterministic = true;
   c.free_multiprocessors = gpu::device_properties(0).multiprocessors - 1;
   EXPECT_THAT(check(c, "portable"), Each(HasSubstr("-looping")));
+}
+
+std::string repacked(const Case& c) {
+  const Plan plan(gpu_problem(Attention(c), FULMEN_FORWARD, 0));
+  return plan.describe().repacked;
+}
+
+TEST(Serving, DecodingRotatesInPlaceAndPrefillCopiesWhatItMust) {
+  const auto rotated = [](Case c) {
+    c.qk_dim = c.v_dim = 128;
+    c.reading.pairs = 64;
+    return c;
+  };
+  Case packed{.dtype = FULMEN_BFLOAT16, .queries = 40, .keys = 40, .forward_only = true};
+  packed.q_offsets = packed.k_offsets = {0, 40};
+  EXPECT_EQ(repacked(rotated(paged({1, 1}, {300, 20}, 16))), "");
+  EXPECT_EQ(repacked(rotated(paged({40, 1}, {300, 20}, 16))), "q, k, v");
+  EXPECT_EQ(repacked(rotated(packed)), "q, k");
+}
+
+TEST(Serving, LatentDecodingScalesInPlaceForFewHeads) {
+  Case c = paged({1, 1}, {100, 20}, 16);
+  c.heads = 16, c.qk_dim = 576, c.v_dim = 512, c.tail = 64;
+  c.cache.dtype = FULMEN_FLOAT8_E4M3;
+  c.cache.v_in_k = true;
+  c.reading = {.k_groups = 4, .tail_scale = 0.3};
+  EXPECT_EQ(repacked(c), "");
+  c.heads = 128;
+  EXPECT_EQ(repacked(c), "q_tail, k, k_tail");
+  c.reading.k_groups = 0;
+  EXPECT_EQ(repacked(c), "");
 }
 
 // Every tie is a bf16.

@@ -27,9 +27,13 @@ int main() {
   for (const auto& config : fulmen::decode::all_configs(hopper)) {
     programs.push_back(fulmen::decode::program_of(config, hopper));
   }
+  for (const auto& config : fulmen::decode::sample_extra_configs(hopper)) {
+    programs.push_back(fulmen::decode::program_of(config, hopper));
+  }
   for (const auto& program : fulmen::gpu::sample_sum_programs("sm_80")) programs.push_back(program);
-  for (const auto program : {fulmen::gpu::append_program, fulmen::gpu::copy_program,
-                             fulmen::gpu::masks_program, fulmen::gpu::rows_program}) {
+  for (const auto program :
+       {fulmen::gpu::append_program, fulmen::gpu::copy_program, fulmen::gpu::masks_program,
+        fulmen::gpu::rewrite_program, fulmen::gpu::rows_program}) {
     programs.push_back(program("sm_80"));
   }
   for (const fulmen::gpu::Program& program : programs) {

@@ -7,18 +7,18 @@
 namespace fulmen::test {
 namespace {
 
-// The pointers lie in four runs.
+// The pointers lie in five runs.
 size_t offset_of(size_t tensor) {
   using A = fulmen_arguments;
   constexpr size_t kSize = sizeof(void*);
-  static_assert(
-      offsetof(A, weights) + (kTensors.size() - 29) * kSize == offsetof(A, dropout_first_query) &&
-          offsetof(A, dropout_heads_after) + sizeof(int64_t) == sizeof(A),
-      "A new tensor needs its place in kTensors.");
+  static_assert(offsetof(A, weights) + (54 - 29) * kSize == offsetof(A, dropout_first_query) &&
+                    offsetof(A, rotary_rates) + (kTensors.size() - 54) * kSize == sizeof(A),
+                "A new tensor needs its place in kTensors.");
   if (tensor < kPlainTensors) return offsetof(A, q) + tensor * kSize;
   if (tensor < 21) return offsetof(A, hidden_queries) + (tensor - kPlainTensors) * kSize;
   if (tensor < 29) return offsetof(A, alibi_slopes) + (tensor - 21) * kSize;
-  return offsetof(A, weights) + (tensor - 29) * kSize;
+  if (tensor < 54) return offsetof(A, weights) + (tensor - 29) * kSize;
+  return offsetof(A, rotary_rates) + (tensor - 54) * kSize;
 }
 
 // The bytes that lie before the first element, and those from the lowest to the highest.
@@ -185,6 +185,15 @@ void add_features(Dice& dice, Problem& p) {
   }
 }
 
+void add_reading(Dice& dice, Problem& p) {
+  if (p.q.shape[3] >= 2) p.rotary_rates = compact(FULMEN_INT64, {p.q.shape[3] / 2});
+  if (p.q_tail.dtype != FULMEN_ABSENT) p.tail_scale = 0.5;
+  if (p.k.dtype <= FULMEN_FLOAT32) return;
+  const auto& n = p.k.shape;
+  p.k_slot_scales = compact(kFloat, {n[0], n[1], 1, dice.pick<int64_t>({1, n[3]})});
+  if (p.v_scales.dtype == FULMEN_ABSENT) p.v_slot_scales = compact(kFloat, {n[0], 1, n[2], 1});
+}
+
 void add_cache(Dice& dice, Problem& p) {
   const bool is_packed = p.q_offsets.dtype != FULMEN_ABSENT;
   const int64_t sequences = is_packed ? p.q_offsets.shape[0] - 1 : p.q.shape[0];
@@ -222,6 +231,7 @@ void add_cache(Dice& dice, Problem& p) {
       *added =
           compact(dtype, {has_offsets ? 1 : sequences, has_offsets ? sequences : 1, heads, dim});
   }
+  if (!appends && dice.one_in(2)) return add_reading(dice, p);
   if (!is_wide || p.q.shape[3] < 2 || dice.one_in(2)) return;
   p.rotary_cos = p.rotary_sin = compact(kFloat, {p.q.shape[1] + keys, p.q.shape[3] / 2});
   p.rotary_interleaved = static_cast<int16_t>(dice.between(0, 1));

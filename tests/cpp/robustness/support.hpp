@@ -66,7 +66,10 @@ inline constexpr std::array kTensors{&fulmen_problem::q,
                                      &fulmen_problem::new_offsets,
                                      &fulmen_problem::rotary_cos,
                                      &fulmen_problem::rotary_sin,
-                                     &fulmen_problem::rotary_positions};
+                                     &fulmen_problem::rotary_positions,
+                                     &fulmen_problem::rotary_rates,
+                                     &fulmen_problem::k_slot_scales,
+                                     &fulmen_problem::v_slot_scales};
 constexpr size_t kPlainTensors = 17;  // They come first.
 
 char* pointer_of(const fulmen_arguments& arguments, size_t tensor);
@@ -80,6 +83,9 @@ Problem valid_problem(Dice& dice, const Shape& shape, fulmen_device device);
 
 // Adds masks, terms, dropout, results, tails or 8-bit types to a valid problem.
 void add_features(Dice& dice, Problem& p);
+
+// Adds rotary_rates, tail_scale and the scales of slots to a valid cache that does not append.
+void add_reading(Dice& dice, Problem& p);
 
 // Turns k and v of a valid forward problem into a cache with room for at least as many keys.
 void add_cache(Dice& dice, Problem& p);

@@ -63,6 +63,18 @@ TEST(Wrappers, ApproximationsFlushAndKeepTheirLimits) {
                                   FloatEq(1 / 3.0F), 0x1p-11F, INFINITY, 0, FloatEq(1.4142135F)));
 }
 
+TEST(Wrappers, SinesAndCosinesKeepTheirBoundRoundTheCircle) {
+  const auto angle = [](int i) { return static_cast<float>(i - i % 2 - 15) * 0.20943F; };
+  const Words got =
+      Probe{"floats[t] = t % 2 == 0 ? ptx::sin(floats[t]) : ptx::cos(floats[t]);"}.run(
+          tabulate(32, [&](int i) { return bits_of(angle(i)); }));
+
+  for (int i = 0; i < 32; ++i) {
+    const double x = angle(i);
+    EXPECT_NEAR(std::bit_cast<float>(got[i]), i % 2 == 0 ? std::sin(x) : std::cos(x), 0x1p-20);
+  }
+}
+
 TEST(Wrappers, EightBitPackingRoundsToEvenAndSaturates) {
   const std::vector<float> x{1.0625F, 1.1875F, 1000, -0.5F, 0x1p-9F, 0x1p-10F, NAN, 15.5F};
   const Words got = Probe{R"(

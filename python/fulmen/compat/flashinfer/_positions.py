@@ -2,16 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fulmen._terms import Alibi
-from fulmen.compat.flashinfer._arguments import EIGHT_BIT, Scoring
 from fulmen.compat.flashinfer._batch import Batch
-from fulmen.compat.flashinfer._rewrite import rewrite
 
 
 @functools.cache
@@ -41,29 +37,8 @@ def rates(dim: int, theta: float, scale: float, device: torch.device) -> Tensor:
 
     A plan makes them first, as it does the slopes.
     """
+    if dim % 2 != 0:
+        raise ValueError(f"flashinfer: ROPE_LLAMA needs an even head dim, not {dim}.")
     turns = [theta ** (-column / dim) / scale / math.tau % 1 for column in range(0, dim, 2)]
     values = [(int(x * 2**64) + 2**63) % 2**64 - 2**63 for x in turns]
     return torch.tensor(values, dtype=torch.int64, device=device)
-
-
-def rotate(
-    batch: Batch, scoring: Scoring, operands: Sequence[Tensor], scales: Sequence[Tensor | None]
-) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    """Return the batch, with rotated copies of q and k, and v in their type and their pages."""
-    q, k, v = operands
-    if q.shape[-1] % 2 != 0:
-        raise ValueError(f"flashinfer: ROPE_LLAMA needs an even head dim, not {q.shape[-1]}.")
-    dtype = torch.bfloat16 if q.dtype in EIGHT_BIT else q.dtype
-    of_q, of_k, of_v = (None if x is None else x[:, None] for x in scales)
-    steps = rates(q.shape[-1], scoring.rope_theta, scoring.rope_scale, batch.k_offsets.device)
-
-    first = batch.key_counts() - batch.query_counts()
-    rows = q.unflatten(0, (-1, batch.queries if batch.q_offsets is None else 1))
-    rows, _ = rewrite(rows, dtype, batch.q_offsets, scales=of_q, rates=steps, first_positions=first)
-    q, where = rows.flatten(0, 1), (dtype, batch.k_offsets, batch.pages)
-    if batch.pages is None:
-        k = rewrite(k[:, None], *where, scales=of_k, rates=steps)[0][:, 0]
-        v = v if v.dtype == dtype else rewrite(v[:, None], *where, scales=of_v)[0][:, 0]
-        return batch, q, k, v
-    k, table = rewrite(k, *where, scales=of_k, rates=steps)
-    return replace(batch, pages=table), q, k, rewrite(v, *where, scales=of_v)[0]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fulmen._merge import merge
-from fulmen._operands import Quantized
+from fulmen._operands import Quantized, SlotQuantized
 from fulmen._plan import Plan
+from fulmen._types import Fields
 from fulmen.compat.flashinfer import _positions
 from fulmen.compat.flashinfer._arguments import EIGHT_BIT, Scoring, Shapes, expect
 from fulmen.compat.flashinfer._batch import Batch, zero
@@ -28,6 +29,9 @@ class Scales(NamedTuple):
     """Like the next two, for an 8-bit tensor: one, or one for each of its heads."""
     k: Tensor | None = None
     v: Tensor | None = None
+    slots: Tensor | None = None
+    """For a cache whose v is the front of its k: (pages, page_size, 1, groups)."""
+    tail: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,14 @@ class Step:
     """Of q."""
     batch_invariant: bool = False
     custom_mask: Blocks | None = None
-    _plans: dict[tuple[float, float], Plan] = field(default_factory=dict, init=False)
+    _plans: dict[tuple[float, ...], Plan] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         device = self.batch.k_offsets.device
         if self.scoring.positions == "ALIBI":
             _positions.slopes(self.shapes.heads, device)
         if self.scoring.positions == "ROPE_LLAMA":
-            rope = self.scoring.rope_theta, self.scoring.rope_scale
-            _positions.rates(self.shapes.qk_dim, *rope, device)
+            self._rates()
         if self.batch.pages is None:
             zero(device)
 
@@ -87,17 +90,12 @@ class Step:
         if sinks is not None:
             expect("sinks", sinks, (shapes.heads,))
 
-        if self.scoring.positions == "ROPE_LLAMA" and self.rows > 0 and batch.requests > 0:
-            by_head = scales.q, scales.k, scales.v
-            batch, q, k, v = _positions.rotate(batch, self.scoring, (q, k, v), by_head)
-            scales = Scales(scales.scores, scales.out)
-        self.attend(batch, q, k, v, scales, sinks, out, lse)
+        self.attend(q, k, v, scales, sinks, out, lse)
         if lse is not None:
             lse.mul_(LOG2_E)
 
     def attend(
         self,
-        batch: Batch,
         q: Tensor | tuple[Tensor, Tensor],
         k: Tensor | tuple[Tensor, Tensor],
         v: Tensor,
@@ -107,16 +105,17 @@ class Step:
         lse: Tensor | None,
     ) -> None:
         """The LSE is natural."""
-        device = out.device.type
+        batch, device = self.batch, out.device.type
         if torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
-                return self.attend(batch, q, k, v, scales, sinks, out, lse)
+                return self.attend(q, k, v, scales, sinks, out, lse)
 
         q_dtype = q.dtype if isinstance(q, Tensor) else q[0].dtype
         is_direct = out.dtype not in EIGHT_BIT and (q_dtype in EIGHT_BIT or out.dtype == q_dtype)
         is_direct = is_direct or out.dtype == torch.float32
         wide = out if is_direct else out.new_empty(out.shape, dtype=torch.float32)
-        as_cache = batch.pages is None and v.dtype != q_dtype
+        rotates = self.scoring.positions == "ROPE_LLAMA"
+        as_cache = batch.pages is None and v.dtype != q_dtype and not rotates
         if as_cache and isinstance(k, Tensor):
             k, v = k[None], v[None]
 
@@ -125,10 +124,10 @@ class Step:
         late_sinks, sinks = (sinks, None) if has_alibi else (None, sinks)
         if late_sinks is not None and lse is None:
             lse = out.new_empty(out.shape[:2], dtype=torch.float32)
-        self._plan(batch, scales, as_cache).run(
+        self._plan(scales, as_cache).run(
             _quantized(_by_request(batch, q), scales.q),
-            _quantized(k, scales.k),
-            _quantized(v, scales.v),
+            _quantized(k, scales.k, scales.slots),
+            _quantized(v, scales.v, scales.slots),
             sinks=sinks,
             out=_by_request(batch, wide),
             lse=None if lse is None else _by_request(batch, lse).mT,
@@ -148,9 +147,13 @@ class Step:
     def _is_causal(self) -> bool:
         return self.scoring.right == 0 and self.custom_mask is None
 
-    def _plan(self, batch: Batch, scales: Scales, as_cache: bool) -> Plan:
-        key = scales.scores, scales.out
-        if batch is self.batch and (kept := self._plans.get(key)) is not None:
+    def _rates(self) -> Tensor:
+        rope = self.scoring.rope_theta, self.scoring.rope_scale
+        return _positions.rates(self.shapes.qk_dim, *rope, self.batch.k_offsets.device)
+
+    def _plan(self, scales: Scales, as_cache: bool) -> Plan:
+        batch, key = self.batch, (scales.scores, scales.out, scales.tail)
+        if (kept := self._plans.get(key)) is not None:
             return kept
         scoring, options = self.scoring, batch.options(as_cache)
         if self.custom_mask is None:
@@ -158,15 +161,21 @@ class Step:
         else:
             options["mask"] = self.custom_mask.mask(scoring.left)
         # A tensor that follows from the lengths serves only this run.
-        is_derived = batch is not self.batch or (as_cache and batch.k_lengths is not None)
+        is_derived = as_cache and batch.k_lengths is not None
         if scoring.positions == "ALIBI":
             options["alibi"] = _positions.alibi(batch, self.shapes.heads, self._is_causal())
             is_derived = is_derived or not self._is_causal()
         scale = self.shapes.qk_dim**-0.5 if scoring.scale is None else scoring.scale
         options["scale"], options["softcap"] = scales.scores * scale, scoring.softcap
         options["batch_invariant"] = self.batch_invariant
-        out_scale = 1.0 if abs(scales.out) < _LEAST_SCALE else scales.out
-        made = Plan(_options=cast(Any, options), _out_scale=out_scale)
+        private: Fields = {}
+        if scales.out != 1 and abs(scales.out) >= _LEAST_SCALE:
+            private["out_scale"] = scales.out
+        if scales.tail != 1:
+            private["tail_scale"] = scales.tail
+        if scoring.positions == "ROPE_LLAMA":
+            private["rotary_rates"] = self._rates()
+        made = Plan(_options=cast(Any, options), _private=private)
         if not is_derived and len(self._plans) < _MOST_PLANS:
             self._plans[key] = made
         return made
@@ -180,7 +189,9 @@ def _by_request(batch: Batch, rows: Any) -> Any:
     return rows.view(batch.requests, batch.queries, *rows.shape[1:])
 
 
-def _quantized(codes: Any, scales: Tensor | None) -> Any:
+def _quantized(codes: Any, scales: Tensor | None, of_slots: Tensor | None = None) -> Any:
+    if of_slots is not None:
+        return SlotQuantized(codes, of_slots)
     return codes if scales is None else Quantized(codes, scales)
 
 

@@ -21,7 +21,6 @@ from fulmen.compat.flashinfer._arguments import (
 )
 from fulmen.compat.flashinfer._batch import Batch
 from fulmen.compat.flashinfer._lengths import Side, check_integers, packed, read_lengths, read_table
-from fulmen.compat.flashinfer._rewrite import rewrite
 from fulmen.compat.flashinfer._step import LOG2_E, Scales, Step
 from fulmen.compat.flashinfer._wrapper import Wrapper
 
@@ -126,20 +125,16 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             step = replace(step, shapes=replace(step.shapes, out_dtype=out.dtype))
         out, lse = step.results(q_nope, out, lse, return_lse)
 
-        batch = step.batch
         ckv_scale, kpe_scale = _cache_scales(ckv_cache, ckv_scale, ckv_scale_arr, kpe_scale)
-        if ckv_scale_arr is not None:
-            where = q_nope.dtype, batch.k_offsets, batch.pages
-            ckv, table = rewrite(ckv_cache[:, :, None], *where, scales=ckv_scale_arr[:, :, None])
-            kpe, _ = rewrite(kpe_cache[:, :, None], *where, factor=kpe_scale)
-            batch, ckv_cache, kpe_cache = replace(batch, pages=table), ckv[:, :, 0], kpe[:, :, 0]
-        elif kpe_scale != ckv_scale:
-            q_pe = q_pe * (kpe_scale / ckv_scale)  # The two parts of a key share their scale.
-
+        scales = Scales(
+            ckv_scale,
+            ckv_scale * factor,
+            slots=None if ckv_scale_arr is None else ckv_scale_arr[:, :, None],
+            tail=kpe_scale / ckv_scale if q_pe.shape[2] else 1.0,
+        )
         v = ckv_cache[:, :, None]
         parts: Any = ((q_nope, q_pe), (v, kpe_cache[:, :, None])) if q_pe.shape[2] else (q_nope, v)
-        scales = Scales(ckv_scale, ckv_scale * factor)
-        step.attend(batch, parts[0], parts[1], v, scales, None, out, lse)
+        step.attend(parts[0], parts[1], v, scales, None, out, lse)
         if lse is not None and not return_lse_base_on_e:
             lse.mul_(LOG2_E)
         return (out, lse) if return_lse else out

@@ -24,6 +24,8 @@ inline float exp2(float x) { return x < -126.0F ? 0.0F : __builtin_exp2f(x); }
 inline float log2(float x) { return __builtin_log2f(emulator::flush(x)); }
 inline float reciprocal(float x) { return emulator::flush(1.0F / emulator::flush(x)); }
 inline float square_root(float x) { return __builtin_sqrtf(emulator::flush(x)); }
+inline float sin(float x) { return __builtin_sinf(x); }
+inline float cos(float x) { return __builtin_cosf(x); }
 
 // Kernels are compiled with -ffp-contract=off.
 inline float rounded_product(float a, float b) { return a * b; }
