@@ -125,7 +125,8 @@ typedef struct fulmen_problem {
 
   /* Packed sequences, with B = 1. Sequence n starts at token offsets[n] and has lengths[n] tokens,
    * or all those up to offsets[n + 1] where lengths is absent. Tokens in no sequence are never
-   * read, and their outputs are those of a row that sees no key. */
+   * read, and their outputs are those of a row that sees no key. Without offsets, a sequence is the
+   * first lengths[n] tokens of batch entry n. */
   fulmen_layout q_offsets; /* int32 [N + 1] */
   fulmen_layout k_offsets; /* int32 [N + 1] */
   fulmen_layout q_lengths; /* int32 [N], optional */

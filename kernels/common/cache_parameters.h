@@ -14,7 +14,12 @@ struct CacheParameters {
   CacheRows rows;
   bool has_codes;  // An 8-bit cache has none if it was repacked.
   EightBit code;
-  int32_t short_queries;  // A packed sequence with no more is left to the decode kernel.
+  int32_t short_queries;  // A sequence with no more is left to the decode kernel.
 };
+
+// For the entries of a batch. LongSequences leaves out those that are packed.
+FULMEN_INLINE bool is_left_to_decode(const CacheParameters& p, const Extent& queries) {
+  return kHasLengths && queries.length <= p.short_queries;
+}
 
 }  // namespace fulmen

@@ -19,8 +19,9 @@ struct Features {
   Alibi alibi = Alibi::kNone;
   BiasType biases[kBiases] = {};
   DropoutSource dropout = DropoutSource::kNone;
-  bool sinks = false;  // Only forward: the statistics carry them to the backward pass.
-  bool wide = false;   // 16-bit inputs give fp32 results: out, or dq, dk and dv.
+  bool sinks = false;    // Only forward: the statistics carry them to the backward pass.
+  bool wide = false;     // 16-bit inputs give fp32 results: out, or dq, dk and dv.
+  bool lengths = false;  // For the host, which then sets FULMEN_LENGTHS.
 
   constexpr bool has_bias(int n) const { return biases[n] != BiasType::kNone; }
   constexpr bool has_dropout() const { return dropout != DropoutSource::kNone; }

@@ -30,6 +30,22 @@ FULMEN_INLINE void clear_token(const TokenOutputs& outputs, int32_t batch, int32
   }
 }
 
+FULMEN_INLINE bool fits(const TokenOutputs& side, int32_t sequence) {
+  const Packing& packing = side.packing;
+  if constexpr (kHasLengths) {
+    return !packing.lengths ||
+           packing.length_of_entry(sequence) == packing.lengths[sequence * packing.lengths_stride];
+  }
+  return packing.is_valid(sequence) && packing.tokens_of(sequence).size() <= side.longest;
+}
+
+// `index` counts the tokens of all batch entries.
+FULMEN_INLINE bool is_covered_at(const Packing& packing, int64_t index) {
+  if (!kHasLengths) return is_covered(packing, 0, static_cast<int32_t>(index));
+  const int32_t token = take_digit(index, packing.tokens);
+  return is_covered(packing, static_cast<int32_t>(index), token);
+}
+
 // Gives the tokens that belong to no sequence the outputs of a row that sees no key, and reports
 // invalid offsets. Each lane tests one token, and its warp clears it.
 extern "C" __global__ __launch_bounds__(kUtilityThreads, 4) void fulmen_clear_uncovered(
@@ -37,10 +53,7 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads, 4) void fulmen_clear_un
   for (const TokenOutputs& side : p.sides) {
     const Packing& packing = side.packing;
     for (int64_t n = thread_in_grid(); p.status && n < packing.sequences; n += threads_in_grid()) {
-      const auto sequence = static_cast<int32_t>(n);
-      if (!packing.is_valid(sequence) || packing.tokens_of(sequence).size() > side.longest) {
-        ptx::set_bits(p.status, side.status_bit);
-      }
+      if (!fits(side, static_cast<int32_t>(n))) ptx::set_bits(p.status, side.status_bit);
     }
     const int32_t end = side.ends_at_offsets ? packing.start(packing.sequences) : packing.tokens;
     const int64_t tokens = side.heads == 0 ? 0 : int64_t{p.batch} * end;
@@ -48,13 +61,13 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads, 4) void fulmen_clear_un
     const int64_t warps = threads_in_grid() / 32;
     for (int64_t first = thread_in_grid() / 32; first < tokens; first += 32 * warps) {
       const int64_t mine = first + ptx::lane() * warps;
-      uint32_t lanes = ptx::ballot(
-          mine < tokens && (p.everything || !is_covered(packing, static_cast<int32_t>(mine))));
+      uint32_t lanes =
+          ptx::ballot(mine < tokens && (p.everything || !is_covered_at(packing, mine)));
       for (int64_t at = first; lanes != 0; lanes >>= 1, at += warps) {
         if ((lanes & 1) == 0) continue;
         const auto batch = static_cast<int32_t>(at / packing.tokens);
         const auto token = static_cast<int32_t>(at % packing.tokens);
-        const float* sinks = p.sinks && is_covered(packing, token) ? p.sinks : nullptr;
+        const float* sinks = p.sinks && is_covered(packing, batch, token) ? p.sinks : nullptr;
         p.element_bytes == 4 ? clear_token<uint32_t>(side, batch, token, sinks, p.sink_stride)
                              : clear_token<uint16_t>(side, batch, token, sinks, p.sink_stride);
       }

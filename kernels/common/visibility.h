@@ -103,6 +103,10 @@ struct Packing {
     const int32_t room = greater(start(sequence + 1) - begin, 0);
     return {begin, begin + (lengths ? clamp(lengths[sequence * lengths_stride], 0, room) : room)};
   }
+  // Without offsets, the sequences are the entries of a batch.
+  FULMEN_INLINE int32_t length_of_entry(int32_t entry) const {
+    return lengths ? clamp(lengths[entry * lengths_stride], 0, tokens) : tokens;
+  }
   // The last sequence for which `test` holds, or else the first. It must hold for none after one
   // for which it does not.
   template <class Test>

@@ -40,7 +40,7 @@ FULMEN_INLINE void clear_uncovered(const Parameters& p, int32_t warp, int32_t wa
   const int32_t element_bytes = p.wide ? 4 : 2;
   ROLLED
   for (int32_t token = warp; token < packing.tokens; token += warps) {
-    if (packing.lengths ? is_covered(packing, token) : spanned.contains(token)) continue;
+    if (packing.lengths ? is_covered(packing, 0, token) : spanned.contains(token)) continue;
     ROLLED
     for (int32_t head = ptx::lane() / 8; head < p.geometry.heads; head += 4) {
       const int64_t offset = token * p.out.token_stride + head * p.out.head_stride;

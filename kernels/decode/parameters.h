@@ -29,6 +29,7 @@ struct Config {
   bool wgmma;
   bool lean;  // It lacks softcap, ALiBi and fp32 results.
   Extra extra;
+  bool lengths = false;  // For the host, which then sets FULMEN_LENGTHS.
 
   int bands;       // Of 16 rows.
   int key_slices;  // The warps that share a band's tile of keys.

@@ -204,6 +204,7 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
       if (kPacked) return place_of_slot(true, p.geometry.queries, batch, slot, kQueryTile);
       const int end = (slot + 1) * kQueryTile - p.lead;
       const Extent extent = extent_of(false, p.geometry.queries, batch);
+      if (is_left_to_decode(p.cached, extent)) return TilePlace{batch, extent, {0, 0}};
       return TilePlace{batch, extent, intersect({end - kQueryTile, end}, {0, extent.length})};
     });
   }

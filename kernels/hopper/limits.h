@@ -15,7 +15,8 @@ constexpr int kSlabColumns = 64;
 // of a packed tensor has kPackedRows rows, of which a sequence takes the last `length`. A fourth
 // axis, with the row stride, moves them to the sequence's end. A fifth takes the kPackedRows rows
 // off again: its stride is 2^34 - the row stride and its coordinate kPackedRows, and the product
-// wraps at 2^64.
+// wraps at 2^64. A batch with lengths needs the fifth axis for its entries, so its map has only an
+// entry's rows, and starts that many rows ahead of the tensor.
 constexpr int32_t kPackedRows = 1 << 30;
 constexpr uint64_t kPackedWrapBytes = uint64_t{1} << 34;
 

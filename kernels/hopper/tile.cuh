@@ -31,7 +31,12 @@ struct Place {
       return ptx::Coordinates<5>{{column + slab * kSlabColumns, kPackedRows - extent.length + token,
                                   head, extent.start + extent.length, kPackedRows}};
     } else {
+#if FULMEN_LENGTHS
+      return ptx::Coordinates<5>{{column + slab * kSlabColumns, extent.padding + token, head,
+                                  extent.length, extent.batch}};
+#else
       return ptx::Coordinates<4>{{column + slab * kSlabColumns, token, head, extent.batch}};
+#endif
     }
   }
 };

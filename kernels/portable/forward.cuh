@@ -62,7 +62,7 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, uint32_t number, Item& 
           ? LongSequences<kQueryTile>(geometry.queries, p.cached.short_queries).place_of(slot)
           : place_of_slot(!kCached && is_packed(geometry), geometry.queries,
                           job.unit / geometry.heads, slot, kQueryTile);
-  if (tile.tokens.empty()) return false;
+  if (tile.tokens.empty() || is_left_to_decode(p.cached, tile.extent)) return false;
 
   item.queries = tile.extent;
   const Extent keys = kCached ? extent_of(p.cached.cache.keys_of(tile.sequence), tile.sequence)

@@ -2,6 +2,7 @@
 // biases and the sinks.
 #pragma once
 
+#include "common/cache.h"
 #include "common/features.h"
 #include "common/utility_parameters.h"
 
@@ -73,6 +74,7 @@ struct Config {
   Features features;
   // Only for kBiasTile, on sm_90a. dP is then computed beside the exponentials.
   bool wgmma = false;
+  bool cached = false;  // Only for the weights. K is then a cache of 16 or 32 bits.
 
   constexpr int side() const { return shape == Shape::kBiasTile ? 128 : 64; }
   constexpr int threads() const { return 2 * side(); }
@@ -105,6 +107,8 @@ struct ScoreParameters {
   float scale;
   Axis axes[4];
   Target to;
+  Cache cache;
+  CacheRows cache_rows;
 };
 
 }  // namespace fulmen::sums

@@ -83,7 +83,7 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads, 2) void fulmen_row_term
     const auto batch = static_cast<int32_t>(rest);
     const int32_t token = first + ptx::lane();
     RowTerms terms =
-        terms_of(p, batch, token, head, token < tokens && is_covered(p.queries, token));
+        terms_of(p, batch, token, head, token < tokens && is_covered(p.queries, batch, token));
     const uint32_t rows = ptx::ballot(terms.log_sum != ptx::infinity());
     if (p.element == Element::kFloat16) {
       terms.delta += product_of_row<Element::kFloat16>(p, batch, first, head, rows);

@@ -4,6 +4,7 @@
 // takes any head dims. docs/gpu-helpers.md explains the tiles.
 #pragma once
 
+#include "common/gather.cuh"
 #include "common/hooks.cuh"
 #include "hopper/mma.cuh"
 #include "portable/fma.cuh"
@@ -117,6 +118,19 @@ class Block {
     portable::start_load<kThreads>(shared().bias, window, step.first_query, step.first_key);
   }
 
+  FULMEN_INLINE void gather_keys(Stage& stage, const Step& step, int column) const {
+    constexpr int kRows = kWarpKeys / (kThreads / 32);
+    const CachedKeys keys = p_.cache.keys_of(step.head.sequence);
+    const int first_row = ptx::warp() * kRows;
+    const int32_t key = step.first_key + first_row;
+    CacheSlot slot[1];
+    find_slots(slot, p_.cache, keys, key + ptx::lane() % kRows);
+    using Keys = Tile<kElement, kWarpKeys, kSliceColumns>;
+    start_gather<false>(Gather<kElement, false, kRows, Keys>(stage.right[0], first_row),
+                        p_.cache_rows, column, step.head.index / p_.geometry.group, slot[0],
+                        keys.slots.size() - key);
+  }
+
   // Commits a group even after the last slice, so that the waits can count.
   FULMEN_INLINE void load_next_slice(int into) {
     if (loading_step_ < shared().steps.size()) {
@@ -131,8 +145,9 @@ class Block {
       const auto right = window(1, step.head.keys.length - step.first_key);
       Stage& stage = shared().stages[into];
       portable::start_load<kThreads>(stage.left, left, 0, column);
+      if constexpr (kConfig.cached) gather_keys(stage, step, column);
       UNROLLED
-      for (int i = 0; i < kSide / kWarpKeys; ++i) {
+      for (int i = 0; !kConfig.cached && i < kSide / kWarpKeys; ++i) {
         portable::start_load<kThreads>(stage.right[i], right, i * kWarpKeys, column);
       }
       if (const auto row = static_cast<int>(threadIdx.x); loading_slice_ == 0 && row < kSide) {

@@ -53,6 +53,11 @@ struct Step {
   bool needs_forms;
 };
 
+FULMEN_INLINE Extent keys_of(const ScoreParameters& p, int32_t sequence) {
+  if constexpr (kConfig.cached) return extent_of(p.cache.keys_of(sequence), sequence);
+  return extent_of(is_packed(p.geometry), p.geometry.keys, sequence);
+}
+
 FULMEN_INLINE int32_t last_entry(const ScoreParameters& p) { return p.to.extents[kKeys] - 1; }
 
 // The table's entry for query 0 and key 0, before it is clamped.
@@ -108,7 +113,8 @@ class StepList {
   FULMEN_INLINE void refill(const ScoreParameters& p) {
     const int32_t sequences = p.geometry.queries.sequences;
     // Where sequences differ in how many candidates they have, they are taken one at a time.
-    const bool singly = is_packed(p.geometry) && p.axes[kSequences].is_summed &&
+    const bool are_ragged = kHasLengths || kConfig.cached || is_packed(p.geometry);
+    const bool singly = are_ragged && p.axes[kSequences].is_summed &&
                         (p.axes[kQueries].is_summed || p.axes[kKeys].is_summed);
     int32_t sequence = sequence_;
     int64_t next = next_;
@@ -153,12 +159,12 @@ class StepList {
 
   FULMEN_INLINE void count_visits(const ScoreParameters& p, int32_t sequence,
                                   int32_t (&visits)[4]) const {
-    const auto tiles = [&](const Packing& packing) {
-      return ceil_div(extent_of(is_packed(p.geometry), packing, sequence).length, kSide);
-    };
+    const auto tiles = [](const Extent& extent) { return ceil_div(extent.length, kSide); };
     const int32_t places[4] = {
-        p.geometry.queries.sequences, p.geometry.heads, tiles(p.geometry.queries),
-        lesser(tiles(p.geometry.keys), is_inner_run(p) ? kTableRun / kSide + 3 : kLastPosition)};
+        p.geometry.queries.sequences, p.geometry.heads,
+        tiles(extent_of(is_packed(p.geometry), p.geometry.queries, sequence)),
+        lesser(tiles(keys_of(p, sequence)),
+               is_inner_run(p) ? kTableRun / kSide + 3 : kLastPosition)};
     UNROLLED
     for (int axis = 0; axis < 4; ++axis) {
       const int32_t ahead = greater(places[axis] - job_.places[axis], 0);
@@ -178,7 +184,7 @@ class StepList {
     const Geometry& geometry = p.geometry;
     const Head head{places[kSequences], places[kHeads],
                     extent_of(is_packed(geometry), geometry.queries, places[kSequences]),
-                    extent_of(is_packed(geometry), geometry.keys, places[kSequences])};
+                    keys_of(p, places[kSequences])};
     step.head = head;
     step.first_query = places[kQueries] * kSide;
     step.first_key = places[kKeys] * kSide;

@@ -14,7 +14,7 @@ from fulmen._request import translate
 from fulmen._sequences import Sequences
 from fulmen._serving import Serving
 from fulmen._terms import Alibi, Bias, RelativeBias
-from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array, Placement
+from fulmen._types import ONLY_OUT, OUT_AND_LSE, Array, Fields, Placement
 from fulmen.masks import Mask
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class _Options(TypedDict, total=False):
     free_multiprocessors: int
     out_dtype: Any
     _placement: Placement | None
+    _private: Fields | None
 
 
 @overload
@@ -96,6 +97,7 @@ def attention(
     return_lse: bool = False,
     extras: str | Sequence[str] = (),
     _placement: Placement | None = None,
+    _private: Fields | None = None,
 ) -> Any:
     """Compute softmax(scale * q k^T) v over the keys that each query sees.
 
@@ -139,8 +141,14 @@ def attention(
         With `return_lse` or `extras`, a tuple of it, then the LSE, then the extras in their order.
     """
     serving = None
-    if not cache is new_k is new_v is rotary is None or batch_invariant or free_multiprocessors:  # type: ignore[comparison-overlap]
-        serving = Serving(cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors)
+    if (
+        not cache is new_k is new_v is rotary is _private is None
+        or batch_invariant
+        or free_multiprocessors
+    ):  # type: ignore[comparison-overlap]
+        serving = Serving(
+            cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors, _private
+        )
     # A small call takes longer on the host than on a GPU, so the commonest has a way of its own.
     if (
         serving is sequences is bias is softcap is alibi is sinks is out_dtype is _placement is None  # type: ignore[comparison-overlap]

@@ -39,6 +39,7 @@ def attention_backward(
     dq: Array | None = None,
     dk: Array | None = None,
     dv: Array | None = None,
+    _private: Fields | None = None,
 ) -> tuple[Any, ...]:
     """Compute the gradients of `attention`, without autograd.
 
@@ -68,7 +69,7 @@ def attention_backward(
         raise ValueError("attention_backward: give either lse, or both row_max and row_sum.")
     framework, fields, batched = translate(
         "backward", q, k, v, mask, sequences, scale, bias, softcap, alibi, sinks, dropout,
-        deterministic, Serving(free_multiprocessors=free_multiprocessors),
+        deterministic, Serving(free_multiprocessors=free_multiprocessors, private=_private),
     )  # fmt: skip
     _operands.add_dout(framework, fields, dout)
     fields["out"] = checked(framework, "out", out, fields["q"], FLOATS)

@@ -122,6 +122,8 @@ def _check_positions(known: Fields, first: Array, unknown: set[str]) -> None:
     if "q_offsets" in known:
         is_known = not unknown & {"q_offsets", "q_lengths"}
         queries = known.get("q_lengths", _steps(known["q_offsets"])) if is_known else 0
+    elif "q_lengths" in known:
+        queries = 0
     if known.get("rotary_same_position"):
         queries = np.minimum(queries, 1)
     last = first + np.maximum(queries, _new_tokens(known)) - 1

@@ -39,17 +39,20 @@ def translate(
     if serving is not None:
         _serving.check_kinds(serving)
     cache = None if serving is None else serving.cache
+    private = None if serving is None else serving.private
     if serving is not None and cache is not None:
         fields = _operands.unwrap_cached(framework, q, k, v, serving.new_k, serving.new_v)
+        fields.update(private or ())
         batched = _ensure_batch_axis_of_q(fields, sequences)
         _serving.add_cache(framework, fields, cache, sequences, serving.rotary)
     else:
         if (plain := framework.plain_operands(q, k, v)) is not None:
             fields = plain
-        elif serving is not None and "rotary_rates" in (serving.private or ()):
+        elif private and "rotary_rates" in private:
             fields = _operands.unwrap_cached(framework, q, k, v, None, None)
         else:
             fields = _operands.unwrap(framework, q, k, v)
+        fields.update(private or ())
         is_plain = plain is not None and q.ndim == k.ndim == v.ndim == 4
         batched = is_plain or _ensure_batch_axis(fields, sequences)
         if sequences is not None:
@@ -150,7 +153,7 @@ def _add_mask(
 
         _add_forms(fields, resolve(_as_mask(mask), fields, sequences))
         return
-    packing = (None,) if sequences is None else [fields.get(name) for name in SEQUENCES]
+    packing = [fields.get(name) for name in SEQUENCES]
     fixed = sequences if sequences is not None and sequences._is_fixed else None
     seen = _as_mask(mask)._resolve(framework, fields["q"], fields["k"], *packing, fixed=fixed)
     _add_forms(fields, seen)

@@ -17,7 +17,7 @@ _CALLED = {"cache_lengths": "lengths", "cache_starts": "starts", "page_table": "
 
 
 class Serving(NamedTuple):
-    """Of these arguments of `attention`, the backward pass has only the last."""
+    """Of these arguments of `attention`, the backward pass has only `free_multiprocessors`."""
 
     cache: Cache | None = None
     new_k: Any = None
@@ -49,8 +49,6 @@ def add_options(fields: Fields, serving: Serving) -> None:
     free = to_integer("attention: free_multiprocessors", serving.free_multiprocessors)
     if free != 0:
         fields["free_multiprocessors"] = free
-    if serving.private:
-        fields.update(serving.private)
 
 
 def add_cache(

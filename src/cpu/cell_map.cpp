@@ -20,7 +20,7 @@ int64_t count_slots(const Problem& problem, int32_t queries) {
 // It follows from the masks' shapes and not their strides, so that copies of them can share a map.
 struct Shape {
   explicit Shape(const Problem& p)
-      : batches(p.has_cache() ? p.batch : extent(p, 0, p.batch)),
+      : batches(p.has_cache() || p.has_entry_lengths() ? p.batch : extent(p, 0, p.batch)),
         heads(extent(p, 1, p.heads)),
         lines(p.sequences == 0 ? 0 : count_slots(p, kCell)),
         words(ceil_div(p.keys, 32 * kCell)) {}
@@ -229,7 +229,8 @@ void CellMap::build(const fulmen_arguments& arguments, bool for_one_run) const {
     const Span near{place.tokens.begin - kMaxTile, place.tokens.end + kMaxTile};
     const Span cells =
         cells_of(for_one_run ? segment.band.keys_of_any(near) : Span{0, segment.band.keys});
-    const Span lines = cells_of(place.tokens);
+    const Span lines = cells_of(intersect(place.tokens, {0, segment.band.queries}));
+    if (lines.empty()) return;
     const int32_t words = ceil_div(segment.band.keys, 32 * kCell);
     for (int32_t i = lines.begin; i < lines.end; ++i) builder.start(i, cells, words);
     if (forms.hidden_queries.data != nullptr) builder.hide_queries(lines, cells);

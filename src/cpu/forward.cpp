@@ -21,7 +21,7 @@ int32_t largest_gang(const Problem& problem, const Kernels& kernels) {
   const auto interleaves = [](const fulmen_layout& x) {
     return std::abs(x.strides[kHead]) < std::abs(x.strides[kToken]) || x.shape[kToken] == 1;
   };
-  const int64_t fewest = int64_t{problem.group()} * (problem.is_packed() ? 1 : problem.queries);
+  const int64_t fewest = int64_t{problem.group()} * (problem.has_gaps() ? 1 : problem.queries);
   if (fewest > few_rows(kernels) || !forward::reads_in_place(problem) || !interleaves(problem.k) ||
       !interleaves(problem.v) || problem.has_dropout() || CellMap::has_head_axis(problem)) {
     return 1;
@@ -44,7 +44,7 @@ Tiling fit_to_threads(const Problem& problem, Tiling tiling) {
   const bool splits_agree = tiling.splits == 1 || problem.right.anchor == FULMEN_UNBOUNDED;
   if (!keys_start_at_0 || !splits_agree || problem.batch_invariant != 0) return tiling;
   const bool tiles_are_equal =
-      problem.right.anchor == FULMEN_UNBOUNDED && !problem.is_packed() && tiling.splits == 1;
+      problem.right.anchor == FULMEN_UNBOUNDED && !problem.has_gaps() && tiling.splits == 1;
   const int64_t tasks_each = tiles_are_equal ? 2 : 8;
   const int32_t most = problem.qk_dim + problem.v_dim > 256 ? kMaxTile / 2 : kMaxTile;
   const int64_t needed = ceil_div<int64_t>(tasks_each * thread_limit(problem), tiling.splits);

@@ -6,12 +6,16 @@
 namespace fulmen::cpu {
 namespace {
 
-// Packed sequences have a gap, which may be empty, before, between and after them.
+// Packed sequences have a gap, which may be empty, before, between and after them. So do the
+// entries of a batch with lengths, whose gap is the padding of the one before.
 int64_t count_segments(const Problem& problem) {
-  return problem.is_packed() ? 2 * int64_t{problem.sequences} + 1 : problem.batch;
+  return problem.has_gaps() ? 2 * int64_t{problem.sequences} + 1 : problem.batch;
 }
 
 Span gap_before(const Packing& packing, int32_t sequence) {
+  if (packing.offsets == nullptr) {
+    return {sequence == 0 ? packing.tokens : packing.length_of_entry(sequence - 1), packing.tokens};
+  }
   return {sequence == 0 ? 0 : packing.tokens_of(sequence - 1).end,
           sequence == packing.sequences ? packing.tokens : packing.start(sequence)};
 }
@@ -19,14 +23,13 @@ Span gap_before(const Packing& packing, int32_t sequence) {
 }  // namespace
 
 Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence) {
-  const bool packed = problem.is_packed();
   const CachedKeys cached =
       problem.has_cache() ? problem.cache(arguments).keys_of(sequence) : CachedKeys{};
-  const Extent queries = extent_of(packed, problem.query_packing(arguments), sequence);
+  const Extent queries = problem.extent_in(problem.query_packing(arguments), sequence);
   const Extent keys = problem.has_cache()
                           ? extent_of(cached, sequence)
-                          : extent_of(packed, problem.key_packing(arguments), sequence);
-  return {.index = packed ? 2 * int64_t{sequence} + 1 : sequence,
+                          : problem.extent_in(problem.key_packing(arguments), sequence);
+  return {.index = problem.has_gaps() ? 2 * int64_t{sequence} + 1 : sequence,
           .batch = queries.batch,
           .first_query = queries.start,
           .first_key = keys.start,
@@ -41,13 +44,14 @@ int64_t WorkList::most_tiles(const Problem& problem, Along axis, int32_t tile_si
       axis == Along::kRows ? int64_t{problem.queries} * problem.group() : problem.keys;
   int64_t tiles = ceil_div<int64_t>(extent, tile_size);
   if (problem.is_packed()) tiles = std::min(extent, tiles + count_segments(problem));
+  if (problem.has_entry_lengths()) tiles = std::min(extent, tiles + 1);
   const bool overflow =
       __builtin_mul_overflow(tiles, int64_t{problem.batch} * problem.kv_heads, &tiles);
   return overflow ? std::numeric_limits<int64_t>::max() : tiles;
 }
 
 int64_t WorkList::table_entries(const Problem& problem) {
-  return problem.is_packed() ? count_segments(problem) + 1 : 0;
+  return problem.has_gaps() ? count_segments(problem) + 1 : 0;
 }
 
 WorkList::WorkList(const Problem& problem, const fulmen_arguments& arguments, Along axis,
@@ -58,7 +62,7 @@ WorkList::WorkList(const Problem& problem, const fulmen_arguments& arguments, Al
       tile_size_(tile_size),
       segments_(count_segments(problem)),
       table_(table) {
-  if (!problem.is_packed()) {
+  if (!problem.has_gaps()) {
     if (problem.kv_heads > 0 && segments_ > 0) {
       tiles_each_ = ceil_div(extent(segment(0)), tile_size_);
     }
@@ -72,7 +76,7 @@ WorkList::WorkList(const Problem& problem, const fulmen_arguments& arguments, Al
 
 Tile WorkList::at(int64_t number) const {
   const int64_t position = number / problem_.kv_heads;
-  const int64_t index = problem_.is_packed()
+  const int64_t index = problem_.has_gaps()
                             ? std::upper_bound(table_, table_ + segments_, position) - table_ - 1
                             : position / tiles_each_;
   return at(segment(index), static_cast<int32_t>(number % problem_.kv_heads),
@@ -86,13 +90,14 @@ Tile WorkList::at(const Segment& segment, int32_t kv_head, int64_t index) const 
 }
 
 Segment WorkList::segment(int64_t index) const {
-  if (!problem_.is_packed()) return segment_of(problem_, arguments_, static_cast<int32_t>(index));
+  if (!problem_.has_gaps()) return segment_of(problem_, arguments_, static_cast<int32_t>(index));
   const auto sequence = static_cast<int32_t>(index / 2);
   if (index % 2 == 1) return segment_of(problem_, arguments_, sequence);
   const Span queries = gap_before(problem_.query_packing(arguments_), sequence);
   const Span keys =
       problem_.has_cache() ? Span{} : gap_before(problem_.key_packing(arguments_), sequence);
-  return {index, 0, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}, -1, 0};
+  const int32_t batch = problem_.is_packed() ? 0 : std::max(sequence - 1, 0);
+  return {index, batch, queries.begin, keys.begin, {queries.size(), keys.size(), 0, 0}, -1, batch};
 }
 
 int64_t WorkList::extent(const Segment& segment) const {

@@ -7,7 +7,7 @@
 
 namespace fulmen::cpu {
 
-// One sequence, or the tokens that lie between two packed ones. Those have a band that hides
+// One sequence, or the tokens that lie between two. Those have a band that hides
 // everything, so the passes give them zeros without reading them.
 struct Segment {
   int64_t index;
@@ -64,7 +64,7 @@ class WorkList {
   Segment segment(int64_t index) const;
   int64_t extent(const Segment& segment) const;
   int64_t tiles_before(int64_t segment) const {
-    return problem_.is_packed() ? table_[segment] : segment * tiles_each_;
+    return problem_.has_gaps() ? table_[segment] : segment * tiles_each_;
   }
 
   const Problem& problem_;
@@ -72,8 +72,8 @@ class WorkList {
   Along axis_;
   int64_t tile_size_;
   int64_t segments_;
-  int64_t tiles_each_ = 0;  // Unless packed.
-  int64_t* table_;          // If packed: tiles_before() of each segment.
+  int64_t tiles_each_ = 0;  // Without gaps.
+  int64_t* table_;          // With gaps: tiles_before() of each segment.
 };
 
 }  // namespace fulmen::cpu

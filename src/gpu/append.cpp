@@ -27,8 +27,8 @@ bool Appender::is_needed(bool has_status) const {
 
 void Appender::load(const DeviceScope& scope) const {
   if (!is_needed(true)) return;
-  kernel_ =
-      load_kernel(scope, append_program(arch_of(device_)), "fulmen_append", kUtilityThreads, 0);
+  kernel_ = load_kernel(scope, helper_for(problem_, append_program, device_), "fulmen_append",
+                        kUtilityThreads, 0);
 }
 
 void Appender::add(AppendParameters& parameters, Move move, const fulmen_layout& from) const {

@@ -34,7 +34,8 @@ Features features_of(const Problem& p) {
                     .softcap = p.softcap != 0,
                     .biases = {type_of(p.bias), type_of(p.bias2), type_of(p.relative_bias)},
                     .sinks = !p.is_backward() && is_present(p.sinks),
-                    .wide = result_element_of(p) != element_of(p)};
+                    .wide = result_element_of(p) != element_of(p),
+                    .lengths = p.has_entry_lengths()};
   if (is_present(p.alibi_slopes)) {
     features.alibi = p.alibi == FULMEN_ALIBI_SQRT ? Alibi::kSquareRoot : Alibi::kLinear;
   }
@@ -69,7 +70,11 @@ std::string name_of(const Features& f) {
     if (f.has_bias(n)) name.append(kBiasNames[n]).append(kTypes[static_cast<size_t>(f.biases[n])]);
   }
   return concat(name, kDropout[static_cast<size_t>(f.dropout)], f.sinks ? "-sinks" : "",
-                f.wide ? "-wide" : "");
+                f.wide ? "-wide" : "", f.lengths ? "-lengths" : "");
+}
+
+const char* preamble_of(bool has_lengths) {
+  return has_lengths ? "#define FULMEN_LENGTHS 1\n" : "";
 }
 
 std::string source_of(const Features& f) {

@@ -30,6 +30,9 @@ CacheKind cache_kind_of(const Problem& problem);
 std::string name_of(const Features& features);
 const char* name_of(CacheKind kind);
 
+// What a program's source starts with.
+const char* preamble_of(bool has_lengths);
+
 // For a program's source: an initialiser.
 std::string source_of(const Features& features);
 std::string source_of(CacheKind kind);

@@ -5,7 +5,7 @@ namespace fulmen::gpu {
 ForwardPass::ForwardPass(const Problem& description, Abilities abilities)
     : Pass(description, abilities) {
   const Problem& p = problem();
-  if (!has_work() || !p.has_cache() || !p.is_packed()) return;
+  if (!has_work() || !p.has_cache() || !p.has_gaps()) return;
   short_queries_ = decode::most_queries(p, device());
   if (short_queries_ == 0) return;
   decoder_.emplace(p, device(), short_queries_);

@@ -1,5 +1,5 @@
 // What the forward passes of the Hopper and the portable kernels have in common: they read caches,
-// and leave the short sequences of a packed batch to the decode kernel.
+// and leave the short sequences of a ragged batch to the decode kernel.
 #pragma once
 
 #include <optional>

@@ -1,6 +1,7 @@
 #include "gpu/helper_programs.hpp"
 
 #include "common/utility_parameters.h"
+#include "gpu/features.hpp"
 #include "problem/error.hpp"
 
 namespace fulmen::gpu {
@@ -32,6 +33,14 @@ Program masks_program(const std::string& arch) {
 
 Program rows_program(const std::string& arch) {
   return {"rows", "#include \"sums/rows.cuh\"\n", arch};
+}
+
+Program helper_for(const Problem& problem, Program (*helper)(const std::string& arch),
+                   const DeviceProperties& device) {
+  Program program = helper(arch_of(device));
+  program.source.insert(0, preamble_of(problem.has_entry_lengths()));
+  if (problem.has_entry_lengths()) program.name += "-lengths";
+  return program;
 }
 
 bool has_scores(const Problem& p) {

@@ -26,6 +26,10 @@ Program masks_program(const std::string& arch);
 // Prepares and finishes the optional results.
 Program rows_program(const std::string& arch);
 
+// One of those, in the form for a batch with lengths if the problem is one.
+Program helper_for(const Problem& problem, Program (*helper)(const std::string& arch),
+                   const DeviceProperties& device);
+
 // Whether any query can have a key.
 bool has_scores(const Problem& problem);
 

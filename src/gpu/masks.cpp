@@ -19,8 +19,9 @@ bool forms_differ_along(const Problem& p, int axis) {
 
 }  // namespace
 
-MaskKernels MaskKernels::load(const DeviceScope& scope, const DeviceProperties& device) {
-  const Program program = masks_program(arch_of(device));
+MaskKernels MaskKernels::load(const DeviceScope& scope, const DeviceProperties& device,
+                              const Problem& problem) {
+  const Program program = helper_for(problem, masks_program, device);
   return {&device, load_kernel(scope, program, "fulmen_pack_bits", kUtilityThreads, 0),
           load_kernel(scope, program, "fulmen_build_tile_map", kUtilityThreads, 0)};
 }
@@ -81,7 +82,9 @@ void PackedTensor::pack(const MaskKernels& kernels, const void* data, void* memo
 
 MaskMap::MaskMap(const Problem& problem)
     : problem_(problem),
-      batch_(problem.has_cache() || forms_differ_along(problem, 0) ? problem.batch : 1),
+      batch_(problem.has_cache() || problem.has_entry_lengths() || forms_differ_along(problem, 0)
+                 ? problem.batch
+                 : 1),
       heads_(forms_differ_along(problem, 1) ? problem.heads : 1) {}
 
 int64_t MaskMap::slots(int32_t tokens, int32_t tile) const {

@@ -11,7 +11,8 @@
 namespace fulmen::gpu {
 
 struct MaskKernels {
-  static MaskKernels load(const DeviceScope& scope, const DeviceProperties& device);
+  static MaskKernels load(const DeviceScope& scope, const DeviceProperties& device,
+                          const Problem& problem);
 
   const DeviceProperties* device = nullptr;
   Kernel pack;

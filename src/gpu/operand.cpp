@@ -81,7 +81,10 @@ void CopyKernels::copy(const CopyParameters& p, void* stream) const {
 
 Operand::Operand(const Parts& parts, Element element, const Problem& problem,
                  WorkspaceLayout& workspace)
-    : parts_(parts), element_(element), packed_(problem.is_packed() && !parts.is_cache) {
+    : parts_(parts),
+      element_(element),
+      packed_(problem.is_packed() && !parts.is_cache),
+      has_entry_lengths_(problem.has_entry_lengths()) {
   const fulmen_layout& front = parts.front;
   if (!is_present(front) || is_empty(front) || parts.repacking == Repacking::kNever) return;
   const int64_t dim =

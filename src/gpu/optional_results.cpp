@@ -64,7 +64,7 @@ void OptionalResults::complete(Statistics& statistics, void* workspace) const {
 }
 
 void OptionalResults::load(const DeviceScope& scope) const {
-  kernels_ = RowKernels::load(scope, device_);
+  kernels_ = RowKernels::load(scope, device_, problem_);
   for (const ScoreSum& sum : score_sums_) sum.load(scope, device_);
 }
 
@@ -84,7 +84,9 @@ void OptionalResults::run(const Inputs& in, const fulmen_arguments& a) const {
                                          .features = in.features,
                                          .scale = problem_.scale,
                                          .axes = {},
-                                         .to = {}};
+                                         .to = {},
+                                         .cache = problem_.cache(a),
+                                         .cache_rows = in.cache_rows};
   for (const ScoreSum& sum : score_sums_) sum.run(kernels_, parameters, a);
 }
 

@@ -22,6 +22,7 @@ class OptionalResults {
     RowValues dlse;
     Geometry geometry;
     FeatureParameters features;
+    CacheRows cache_rows;
   };
 
   // Without `with_dbias`, that result is left to the attention kernels.

@@ -8,7 +8,7 @@ using enum Operand::Repacking;
 
 bool is_uneven(const Problem& p) {
   const Band band = p.band.resolve(p.queries, p.keys);
-  return p.is_ragged() || p.has_ranges() || p.is_mapped() ||
+  return p.is_ragged() || p.has_entry_lengths() || p.has_ranges() || p.is_mapped() ||
          band.keys_of_all({0, p.queries}).size() < p.keys;
 }
 
@@ -31,10 +31,10 @@ Pass::Pass(const Problem& description, Abilities abilities)
          ", but CUDA device ", device_.ordinal, " (", device_.name, ") has ",
          device_.multiprocessors, " multiprocessors, and attention needs at least one.");
   }
-  if (problem().has_cache() && is_present(problem().weights)) {
+  if (problem().has_cache() && is_present(problem().weights) && is_eight_bit(problem().kv_dtype)) {
     fail(FULMEN_UNSUPPORTED,
-         "weights is present, but the GPU kernels do not compute the weights over a cache. The "
-         "CPU does.");
+         "weights is present, but the GPU kernels do not compute the weights over a cache of 8 "
+         "bits. The CPU does.");
   }
   if (problem().has_cache()) appender_.emplace(problem(), device_, q_, !tidies());
   if (problem().is_mapped() && has_work() && !abilities.unmapped) map_.emplace(problem());
@@ -59,7 +59,8 @@ void Pass::run(const fulmen_arguments& arguments) const {
 
 void Pass::build_tile_map(const fulmen_arguments& arguments) const {
   const DeviceScope scope(problem().device_index);
-  if (map_) map_->build(MaskKernels::load(scope, device_), arguments, arguments.tile_map);
+  if (map_)
+    map_->build(MaskKernels::load(scope, device_, problem()), arguments, arguments.tile_map);
 }
 
 void* Pass::map_memory(const fulmen_arguments& arguments) const {
@@ -74,7 +75,7 @@ void Pass::load_once(const DeviceScope& scope) const {
     load_kernels(scope);
     reserve_counters(scope);
     if (map_ || is_present(problem().dropout_mask)) {
-      mask_kernels_ = MaskKernels::load(scope, device_);
+      mask_kernels_ = MaskKernels::load(scope, device_, problem());
     }
   }
   if (!repacked_.empty() && (has_work() || optional_results_)) {
@@ -83,8 +84,8 @@ void Pass::load_once(const DeviceScope& scope) const {
   if (appender_) appender_->load(scope);
   if (optional_results_) optional_results_->load(scope);
   if (leaves_tokens_uncovered()) {
-    clear_kernel_ = load_kernel(scope, utility_program(arch_of(device_)), "fulmen_clear_uncovered",
-                                kUtilityThreads, 0);
+    clear_kernel_ = load_kernel(scope, helper_for(problem(), utility_program, device_),
+                                "fulmen_clear_uncovered", kUtilityThreads, 0);
   }
   loaded_.store(true, std::memory_order_release);
 }
@@ -181,7 +182,8 @@ void Pass::add_optional_results(const OptionalResults& results, const fulmen_arg
                .statistics = statistics(a),
                .dlse = row_values(problem().dlse, a.dlse),
                .geometry = geometry(a),
-               .features = feature_parameters(a)},
+               .features = feature_parameters(a),
+               .cache_rows = cache_rows(a)},
               a);
 }
 
@@ -210,7 +212,7 @@ void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
   parameters.sinks = p.is_backward() ? nullptr : arguments.sinks;
   parameters.sink_stride = p.sinks.strides[0];
   parameters.everything = !has_work();
-  parameters.status = p.is_packed() ? arguments.status : nullptr;
+  parameters.status = p.has_gaps() ? arguments.status : nullptr;
   auto& [of_queries, of_keys] = parameters.sides;
   of_queries.packing = p.query_packing(arguments);
   of_queries.longest = p.most_queries;

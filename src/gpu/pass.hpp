@@ -101,9 +101,9 @@ class Pass : public Plan {
                     TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
-  bool tidies() const { return abilities_.tidies && has_work(); }
+  bool tidies() const { return abilities_.tidies && has_work() && !problem().has_entry_lengths(); }
   bool leaves_tokens_uncovered() const {
-    return (problem().is_packed() || !has_work()) && !tidies();
+    return (problem().has_gaps() || !has_work()) && !tidies();
   }
   bool builds_map() const { return map_ && problem().has_tile_map == 0; }
   void* map_memory(const fulmen_arguments& arguments) const;

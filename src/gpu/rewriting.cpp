@@ -93,7 +93,7 @@ class Rewriting final : public Plan {
     const std::lock_guard lock(loading_);
     if (is_loaded_ || copies_.empty()) return;
     const DeviceScope scope(problem().device_index);
-    const Program program = rewrite_program(arch_of(device_));
+    const Program program = helper_for(problem(), rewrite_program, device_);
     by_vectors_ = load_kernel(scope, program, "fulmen_rewrite_vectors", kUtilityThreads, 0);
     by_elements_ = load_kernel(scope, program, "fulmen_rewrite", kUtilityThreads, 0);
     is_loaded_ = true;

@@ -35,6 +35,7 @@ bool can_hold_bias(const sums::Config& config, const fulmen_layout& bias) {
 sums::Config config_of(const ScoreSum::Result& result, const Problem& p,
                        const DeviceProperties& device) {
   sums::Config config{element_of(p), p.is_backward(), Shape::kTile, features_of(p)};
+  config.cached = p.has_cache();
   config.features.sinks = config.features.wide = false;
   if (!p.is_backward()) config.features.dropout = DropoutSource::kNone;
   if (result.layout == &fulmen_problem::drelative_bias) config.shape = Shape::kTable;
@@ -55,15 +56,17 @@ Program program_of(sums::Config c, const std::string& arch) {
   c.wgmma = c.shape == Shape::kBiasTile && arch == "sm_90a";
   constexpr std::array kElements{"fp16", "bf16", "fp32"};
   constexpr std::array kShapes{"64x64", "128x128", "table"};
-  return {concat(c.backward ? "sum-ds-" : "sum-p-", kElements[static_cast<size_t>(c.element)], "-",
-                 kShapes[static_cast<size_t>(c.shape)], name_of(c.features)),
-          concat("#include \"sums/parameters.h\"\n"
-                 "constexpr fulmen::sums::Config kConfig{.element = fulmen::Element{",
-                 static_cast<int>(c.element), "}, .backward = ", c.backward,
-                 ", .shape = fulmen::sums::Shape{", static_cast<int>(c.shape),
-                 "}, .features = ", source_of(c.features), ", .wgmma = ", c.wgmma,
-                 "};\n#include \"sums/scores.cuh\"\n"),
-          arch};
+  return {
+      concat(c.backward ? "sum-ds-" : "sum-p-", kElements[static_cast<size_t>(c.element)], "-",
+             kShapes[static_cast<size_t>(c.shape)], c.cached ? "-cache" : "", name_of(c.features)),
+      concat(preamble_of(c.features.lengths),
+             "#include \"sums/parameters.h\"\n"
+             "constexpr fulmen::sums::Config kConfig{.element = fulmen::Element{",
+             static_cast<int>(c.element), "}, .backward = ", c.backward,
+             ", .shape = fulmen::sums::Shape{", static_cast<int>(c.shape),
+             "}, .features = ", source_of(c.features), ", .wgmma = ", c.wgmma,
+             ", .cached = ", c.cached, "};\n#include \"sums/scores.cuh\"\n"),
+      arch};
 }
 
 }  // namespace
@@ -81,7 +84,8 @@ std::vector<Program> sample_sum_programs(const std::string& arch) {
           program({kFloat16, true, Shape::kBiasTile, bias}),
           program({kFloat16, false, Shape::kTile, {}}),
           program({kBfloat16, true, Shape::kTable, table}),
-          program({kFloat32, true, Shape::kTile, all})};
+          program({kFloat32, true, Shape::kTile, all}),
+          program({kBfloat16, false, Shape::kTile, {.lengths = true}, false, true})};
 }
 
 ScoreSum::ScoreSum(const Result& result, const Problem& problem, const DeviceProperties& device,

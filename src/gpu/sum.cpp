@@ -7,8 +7,9 @@
 
 namespace fulmen::gpu {
 
-RowKernels RowKernels::load(const DeviceScope& scope, const DeviceProperties& device) {
-  const Program program = rows_program(arch_of(device));
+RowKernels RowKernels::load(const DeviceScope& scope, const DeviceProperties& device,
+                            const Problem& problem) {
+  const Program program = helper_for(problem, rows_program, device);
   const auto load = [&](const char* entry) {
     return load_kernel(scope, program, entry, kUtilityThreads, 0);
   };

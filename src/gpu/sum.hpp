@@ -11,7 +11,8 @@
 namespace fulmen::gpu {
 
 struct RowKernels {
-  static RowKernels load(const DeviceScope& scope, const DeviceProperties& device);
+  static RowKernels load(const DeviceScope& scope, const DeviceProperties& device,
+                         const Problem& problem);
 
   const DeviceProperties* device = nullptr;
   Kernel row_terms;

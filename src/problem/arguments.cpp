@@ -114,6 +114,15 @@ void check_sequences(const char* prefix, const char* tensor, const Packing& pack
   }
 }
 
+void check_entry_lengths(const char* tensor, const Packing& packing) {
+  for (int32_t n = 0; packing.lengths != nullptr && n < packing.sequences; ++n) {
+    const int32_t length = packing.lengths[n * packing.lengths_stride];
+    if (length == packing.length_of_entry(n)) continue;
+    fail(kInvalid, tensor, "_lengths[", n, "] is ", length, ", but must be from 0 to ", tensor,
+         "'s ", packing.tokens, " tokens.");
+  }
+}
+
 void check_seed(const Problem& problem, const fulmen_arguments& a) {
   const bool is_used = problem.has_dropout() && !is_present(problem.dropout_seed) &&
                        !is_present(problem.dropout_mask);
@@ -188,6 +197,10 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
     check_sequences("q", "q", problem.query_packing(a), problem.most_queries);
   if (is_present(problem.k_offsets))
     check_sequences("k", "k", problem.key_packing(a), problem.most_keys);
+  if (problem.has_entry_lengths()) {
+    check_entry_lengths("q", problem.query_packing(a));
+    check_entry_lengths("k", problem.key_packing(a));
+  }
   if (is_present(problem.new_offsets))
     check_sequences("new", "new_k", problem.cache(a).added, kMaxExtent);
   if (problem.has_cache()) check_cache_lengths(problem, a);

@@ -161,10 +161,17 @@ void check_backward(const fulmen_problem& p) {
 }
 
 void check_packing(const fulmen_problem& p) {
-  if (is_present(p.q_lengths)) require("q_offsets", p.q_offsets, "q_lengths");
-  if (is_present(p.k_lengths)) require("k_offsets", p.k_offsets, "k_lengths");
+  expect_dtype("q_lengths", p.q_lengths, FULMEN_INT32);
+  expect_dtype("k_lengths", p.k_lengths, FULMEN_INT32);
+  if (is_present(p.k_lengths) && is_present(p.cache_lengths)) {
+    fail(kInvalid, "k_lengths and cache_lengths are both present.");
+  }
   if (is_present(p.k_offsets)) require("q_offsets", p.q_offsets, "k_offsets");
-  if (!is_present(p.q_offsets)) return;
+  if (!is_present(p.q_offsets)) {
+    const std::array batch{p.q.shape[kBatch]};
+    expect_shape("q_lengths", p.q_lengths, batch, "q's batch, as there are no offsets");
+    return expect_shape("k_lengths", p.k_lengths, batch, "q's batch, as there are no offsets");
+  }
   if (!is_present(p.cache_lengths)) {
     require("k_offsets", p.k_offsets, "q_offsets without cache_lengths");
   } else if (is_present(p.k_offsets)) {
@@ -178,8 +185,6 @@ void check_packing(const fulmen_problem& p) {
   }
   expect_dtype("q_offsets", p.q_offsets, FULMEN_INT32);
   expect_dtype("k_offsets", p.k_offsets, FULMEN_INT32);
-  expect_dtype("q_lengths", p.q_lengths, FULMEN_INT32);
-  expect_dtype("k_lengths", p.k_lengths, FULMEN_INT32);
   const int64_t sequences = p.q_offsets.shape[0] - 1;
   if (sequences < 0) {
     fail(kInvalid, "q_offsets is empty, but must have one entry more than there are sequences.");

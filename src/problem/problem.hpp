@@ -57,8 +57,14 @@ struct Problem : fulmen_problem {
 
   bool is_backward() const { return pass == FULMEN_BACKWARD; }
   bool is_packed() const { return is_present(q_offsets); }
+  // Whether it is a batch whose entries have lengths of their own.
+  bool has_entry_lengths() const {
+    return !is_packed() && (is_present(q_lengths) || is_present(k_lengths));
+  }
+  // Whether tokens may be in no sequence.
+  bool has_gaps() const { return is_packed() || has_entry_lengths(); }
   bool has_cache() const { return is_present(cache_lengths); }
-  // Whether only the run's arguments tell how long the sequences are.
+  // Whether the tensors over the scores need only hold the longest sequence.
   bool is_ragged() const { return is_packed() || has_cache(); }
   bool appends() const { return is_present(new_k); }
   bool has_rotary() const { return is_present(rotary_cos); }
@@ -84,6 +90,11 @@ struct Problem : fulmen_problem {
   }
   Packing key_packing(const fulmen_arguments& a) const {
     return {a.k_offsets, a.k_lengths, k_offsets.strides[0], k_lengths.strides[0], sequences, keys};
+  }
+  // The host's form of extent_of(), for either packing.
+  Extent extent_in(const Packing& packing, int32_t sequence) const {
+    return is_packed() ? extent_of(true, packing, sequence)
+                       : Extent{sequence, 0, packing.length_of_entry(sequence)};
   }
   KeyRanges ranges(const fulmen_arguments& a) const {
     if (!has_ranges()) return {};

@@ -238,7 +238,7 @@ void check_pages_and_positions(const Problem& p, const fulmen_arguments& a) {
     const CachedKeys keys = cache.keys_of(n);
     check_pages(cache, keys, n);
     if (!p.has_rotary()) continue;
-    check_positions(rotary, keys, n, extent_of(p.is_packed(), p.query_packing(a), n).length, true);
+    check_positions(rotary, keys, n, p.extent_in(p.query_packing(a), n).length, true);
     check_positions(rotary, keys, n, cache.new_tokens(n).length, false);
   }
 }

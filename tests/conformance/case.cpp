@@ -150,7 +150,10 @@ std::vector<Sequence> Case::sequences() const {
     } else if (is_packed()) {
       sequence.first_key = k_offsets.at(n);
       sequence.keys = length(k_offsets, k_lengths);
+    } else if (!k_lengths.empty()) {
+      sequence.keys = k_lengths.at(n);
     }
+    if (!q_lengths.empty()) sequence.queries = q_lengths.at(n);
   }
   return all;
 }

@@ -188,6 +188,19 @@ void draw_sequences(Dice& dice, Sizes sizes, Case& c) {
   }
 }
 
+// One side may go without.
+void draw_entry_lengths(Dice& dice, Case& c) {
+  const int sides = c.cache.is_present ? 1 : dice.pick({1, 2, 3, 3});
+  const auto length = [&](int tokens) {
+    return dice.pick({tokens, draw_length(dice, 0, tokens), draw_length(dice, tokens / 2, tokens),
+                      dice.between(0, std::min(tokens, 17))});
+  };
+  for (int n = 0; n < c.batch; ++n) {
+    if ((sides & 1) != 0) c.q_lengths.push_back(length(c.queries));
+    if ((sides & 2) != 0) c.k_lengths.push_back(length(c.keys));
+  }
+}
+
 // `keys` is the length of a typical sequence, here and in draw_band.
 void draw_ranges(Dice& dice, int keys, Case& c) {
   using Limits = std::numeric_limits<int32_t>;
@@ -250,12 +263,14 @@ void draw_scores(Dice& dice, const Variant& variant, Case& c) {
 // They have dice of their own, so a problem stays the same without them.
 void draw_serving_options(Backend backend, Sizes sizes, const Variant& variant, Case& c) {
   Dice dice(c.seed + 3);
-  const bool decodes = backend == Backend::kDecode || backend == Backend::kMixed;
+  const bool decodes =
+      backend == Backend::kDecode || (backend == Backend::kMixed && variant.cache != 0);
   if (variant[kMasks] == kMapped && (decodes || dice.one_in(3))) {
     draw_recent_mask(dice, decodes || dice.one_in(2), c);
   }
   if (variant.cache != 0) draw_cache_features(dice, variant, c);
-  if (variant.cache != 0 && backend != Backend::kCpu) c.weights = {};
+  if (variant.cache != 0 && backend != Backend::kCpu && has_eight_bits(c.kv_dtype()))
+    c.weights = {};
   if (decodes) {
     c.forward_only = true;
     c.has_tile_map = false;
@@ -273,7 +288,8 @@ void draw_serving_options(Backend backend, Sizes sizes, const Variant& variant, 
 
 Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   Dice dice(seed);
-  const Variant variant = vary(dice, backend, variants_of(backend).at(number));
+  Variant variant = vary(dice, backend, variants_of(backend).at(number));
+  if (variant.has_lengths) variant[kPacked] = 0;
   Case c{.dtype = variant.kind().is_fp32 ? FULMEN_FLOAT32
                   : variant[kHalf] != 0  ? FULMEN_FLOAT16
                                          : FULMEN_BFLOAT16,
@@ -294,6 +310,7 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   } else if (variant[kPacked] != 0) {
     draw_sequences(dice, sizes, c);
   }
+  if (variant.has_lengths) draw_entry_lengths(dice, c);
   const int keys = c.keys / std::max(static_cast<int>(c.k_offsets.size()) - 1, 1);
   if (variant[kMasks] == kRanges) draw_ranges(dice, keys, c);
   draw_band(dice, keys, c);

@@ -78,7 +78,11 @@ std::optional<Sequence> choose_sequence(const Case& c) {
     return s.queries == 0 || s.keys == 0 || (draws && s.index > 0);
   });
   if (all.empty()) return std::nullopt;
-  return all[c.seed % all.size()];
+  Sequence chosen = all[c.seed % all.size()];
+  // An entry of a batch keeps its padding, to which the tensors over the scores extend.
+  if (!c.is_packed()) chosen.queries = c.queries;
+  if (!c.is_packed() && !c.cache.is_present) chosen.keys = c.keys;
+  return chosen;
 }
 
 Attention isolate(const Attention& before, const Sequence& s) {
@@ -87,9 +91,13 @@ Attention isolate(const Attention& before, const Sequence& s) {
   c.batch = 1;
   c.queries = s.queries;
   c.keys = s.keys;
-  a.weights = a.q_lengths = a.k_lengths = {};
-  c.q_lengths = c.k_lengths = {};
+  a.weights = {};
+  for (std::vector<int32_t>* lengths : {&c.q_lengths, &c.k_lengths}) {
+    if (!lengths->empty()) *lengths = {lengths->at(s.index)};
+  }
   if (c.is_packed()) {
+    a.q_lengths = a.k_lengths = {};
+    c.q_lengths = c.k_lengths = {};
     c.q_offsets = {0, s.queries};
     a.q_offsets = offsets_of(s.queries);
   }
@@ -99,7 +107,7 @@ Attention isolate(const Attention& before, const Sequence& s) {
   }
   for (Array* array : {&a.mask, &a.recent_mask, &a.blocks, &a.alibi_slopes, &a.bias, &a.bias2,
                        &a.relative_bias, &a.position_offsets, &a.dropout_mask, &a.q_scales,
-                       &a.k_scales, &a.v_scales, &a.rotary_positions}) {
+                       &a.k_scales, &a.v_scales, &a.rotary_positions, &a.q_lengths, &a.k_lengths}) {
     keep(*array, 0, s.index);
   }
   for (Array* array : {&a.q, &a.q_tail}) keep_tokens(*array, 1, s.batch, s.first_query, s.queries);

@@ -309,7 +309,8 @@ Values real_values(const Attention& a, const Array& array) {
 
 void poison_unused_rows(Attention& a) {
   const Case& c = a.c;
-  const bool is_ragged = c.is_packed() || c.cache.is_present;
+  const bool is_ragged =
+      c.is_packed() || c.cache.is_present || !c.q_lengths.empty() || !c.k_lengths.empty();
   if (c.poison == Poison::kNone || (c.poison == Poison::kOutsideSequences && !is_ragged)) return;
   Usage usage(a);
   if (c.poison == Poison::kHidden) {

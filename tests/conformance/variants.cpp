@@ -116,6 +116,12 @@ Variant with_reading(Variant variant, int reading = kAnyReading) {
   return variant;
 }
 
+Variant with_lengths(Variant variant) {
+  variant[kPacked] = 0;
+  variant.has_lengths = true;
+  return variant;
+}
+
 // Every feature meets a cache of q's type and one of 8 bits.
 void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds,
                         std::array<int, 3> others) {
@@ -127,7 +133,8 @@ void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds
   }
 }
 
-// Prefill and decoding in one packed batch. The last three get copies that are rotated or scaled.
+// Prefill and decoding in one packed batch. Then copies that are rotated or scaled, and
+// batches with lengths, which in fp32 go to the portable kernels.
 std::vector<Variant> mixed_variants() {
   return {cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ),
           cached(variant_with(0, {{kPacked, 1}, {kHalf, 1}}), FULMEN_FLOAT8_E4M3),
@@ -136,7 +143,12 @@ std::vector<Variant> mixed_variants() {
           cached(variant_with(kWidestKind, {{kPacked, 1}}), kCacheOfQ, true),
           with_reading(cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ)),
           with_reading(cached(variant_with(1, {{kPacked, 1}}), FULMEN_FLOAT8_E4M3)),
-          with_reading(variant_with(4, {{kMasks, kMapped}, {kResults, 1}}))};
+          with_reading(variant_with(4, {{kMasks, kMapped}, {kResults, 1}})),
+          with_lengths(cached(variant_with(1, {}), kCacheOfQ)),
+          with_lengths(with_reading(variant_with(0, {{kDeterministic, 1}}))),
+          with_lengths(variant_with(
+              4, {{kMasks, kMapped}, {kBias, FULMEN_FLOAT32}, {kSinks, 1}, {kResults, 1}})),
+          with_lengths(variant_with(7, {{kDeterministic, 1}, {kMasks, kRanges}}))};
 }
 
 // The sign of the scale makes another forward kernel and determinism another backward kernel, so
@@ -190,6 +202,10 @@ std::vector<Variant> hopper_variants() {
   variants.push_back(cached(variant_with(1, {}), FULMEN_FLOAT8_E4M3));
   add_cached_samples(variants, {0, 1, 3}, {2, 3, 1});
   variants.push_back(with_reading(variant_with(1, {{kPacked, 1}})));
+  // Each role of the backward pass, every feature, e4m3, wide heads and both kinds of cache.
+  for (const int like : {0, 1, 2, 3, 4, 5, 6, 7, 8, 111, 113}) {
+    variants.push_back(with_lengths(variants.at(like)));
+  }
   return variants;
 }
 
@@ -236,6 +252,7 @@ std::vector<Variant> decode_variants() {
       variants.push_back(with_reading(variants.at(like + rows), reading));
     }
   }
+  for (const int like : {0, 6}) variants.push_back(with_lengths(variants.at(like)));
   return variants;
 }
 
@@ -265,6 +282,7 @@ std::vector<Variant> cpu_variants() {
   }
   for (const int like : {1, 19, 34, 37, 40, 46})
     variants.push_back(with_reading(variants.at(like)));
+  for (const int like : {0, 8, 12, 19, 20, 46}) variants.push_back(with_lengths(variants.at(like)));
   return variants;
 }
 
@@ -277,7 +295,7 @@ bool Variant::has_added_terms() const {
 }
 
 bool Variant::is_plain() const {
-  return !is_e4m3 && cache == 0 && reading == 0 && at(kMasks) != kMapped &&
+  return !is_e4m3 && cache == 0 && reading == 0 && !has_lengths && at(kMasks) != kMapped &&
          std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
 }
 
@@ -302,7 +320,8 @@ Variant vary(Dice& dice, Backend backend, Variant variant) {
   const Variant drawn = draw_variant(dice, variant[kKind], dice.pick({2, 3, 6}));
   if (backend == Backend::kCpu) {
     if (variant[kResults] != 0) {
-      return with_reading(cached(drawn, variant.cache, variant.is_latent), variant.reading);
+      std::ranges::copy(drawn, variant.begin());
+      return variant;
     }
     variant[kHalf] = drawn[kHalf];
     variant[kDeterministic] = drawn[kDeterministic];

@@ -50,9 +50,10 @@ constexpr int kWideOut = 1, kWideGradients = 2;
 struct Variant : std::array<int, kFactors> {
   bool is_e4m3 = false;  // Forward only, in the forms that FP8 tensor cores take.
   // With a cache there is no backward pass, so its variants are a list of their own.
-  int cache = 0;           // kCacheOfQ, or a fulmen_dtype of 8 bits.
-  bool is_latent = false;  // Head dims 576 and 512, with v in k.
-  int reading = 0;         // kRates, kSlotScales or kAnyReading. Forward only.
+  int cache = 0;             // kCacheOfQ, or a fulmen_dtype of 8 bits.
+  bool is_latent = false;    // Head dims 576 and 512, with v in k.
+  int reading = 0;           // kRates, kSlotScales or kAnyReading. Forward only.
+  bool has_lengths = false;  // Without offsets.
   // Only for the decode kernels: a sequence's queries times the heads of a group.
   struct Rows {
     int least = 0;

@@ -96,6 +96,8 @@ fulmen_add_emulated_sample(PortableCache backend=portable device=1 variants=53 p
 # Keys that are rotated or scaled as they are read: in the decode kernels, and into copies.
 fulmen_add_emulated_sample(DecodeReading backend=decode variants=24,26 problems=20)
 fulmen_add_emulated_sample(Rewriting backend=mixed variants=5 problems=8)
+fulmen_add_emulated_sample(HopperLengths backend=hopper variants=121 problems=12)
+fulmen_add_emulated_sample(WeightsOverACache backend=portable device=1 variants=54 problems=6)
 
 # The two of Paddle share their kernels. The other tests of compat_test run on the CPU.
 add_test(NAME Emulator.Paddle

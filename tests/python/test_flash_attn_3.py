@@ -130,23 +130,48 @@ def test_used_lengths_on_packed_and_batched_sides(device, is_q_packed, is_k_pack
 
 
 @pytest.mark.parametrize("has_gaps", [False, True])
-def test_a_batch_with_used_lengths_is_written_in_place_unless_it_has_gaps(monkeypatch, has_gaps):
+def test_a_batch_with_used_lengths_is_read_and_written_in_place(monkeypatch, has_gaps):
     leaves, used = inputs("cpu", (2, 6), (2, 6)), int32([6, 6], "cpu")
-    q, k, v = (x.detach() for x in leaves)
-    out, dq, dk, dv = (x.repeat(1, 1 + has_gaps, 1, 1)[:, :6] for x in (q, q, k, v))
+    likes = (leaves[n].detach() for n in (0, 1, 2, 0, 0, 1, 2))
+    q, k, v, out, dq, dk, dv = (x.repeat(1, 1 + has_gaps, 1, 1)[:, :6] for x in likes)
     dout, calls = noise("cpu", *q.shape, seed=9), record_calls(monkeypatch)
 
     _, lse, _, _ = fa3._flash_attn_forward(q, k, v, out_=out, seqused_q=used)
     fa3._flash_attn_backward(dout, q, k, v, out, lse, sequed_q=used, dq=dq, dk=dk, dv=dv)
 
     written = calls[0]["out"], *(calls[1]["d" + x] for x in "qkv")
-    assert (memory_of(written) == memory_of((out, dq, dk, dv))) != has_gaps
+    assert memory_of(written) == memory_of((out, dq, dk, dv))
+    assert all(memory_of([call[x] for x in "qkv"]) == memory_of((q, k, v)) for call in calls)
     exact_leaves = exact(*leaves)
     exact_out, _ = formula.dense(*exact_leaves)
     assert_close("out", out, exact_out, out.dtype)
     assert_gradients((dq, dk, dv), exact_gradients(exact_out, exact_leaves, dout))
     with pytest.raises(ValueError, match=r"out is \[3, 4, 4, 64\]"):
-        fa3._flash_attn_forward(q, k, v, out_=q.view(3, 4, HEADS, DIM), seqused_q=used)
+        fa3._flash_attn_forward(q, k, v, out_=q.reshape(3, 4, HEADS, DIM), seqused_q=used)
+
+
+@on_cpu_and_gpu
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_used_lengths_with_heads_first_ignore_the_padding(monkeypatch, device, with_gradients):
+    q_used, k_used, options = [70, 3, 0], [150, 90, 5], {"causal": True, "attention_chunk": 64}
+    given = inputs(device, (3, 70), (3, 150))
+    exact_leaves = q, k, v = exact(*given)
+    exact_out, leaves = torch.zeros_like(q), []
+    for n, (i, j) in enumerate(zip(q_used, k_used, strict=True)):
+        exact_out[n, :i] = formula.sequence(q[n, :i], k[n, :j], v[n, :j], **options)[0]
+    for x, counts in zip(given, (q_used, k_used, k_used), strict=True):
+        padded = x.detach().transpose(1, 2).contiguous().transpose(1, 2)
+        for row, count in zip(padded, counts, strict=True):
+            row[count:] = math.nan
+        leaves.append(padded.requires_grad_(with_gradients))
+    used, calls = (int32(q_used, device), int32(k_used, device)), record_calls(monkeypatch)
+
+    out = fa3.flash_attn_varlen_func(*leaves, None, None, 70, 150, *used, **options)
+
+    assert memory_of([calls[0][x] for x in "qkv"]) == memory_of(leaves)
+    assert_close("out", out, exact_out, out.dtype)
+    if with_gradients:
+        assert_both_passes(out, leaves, exact_out, exact_leaves)
 
 
 @pytest.mark.cuda

@@ -6,7 +6,7 @@ from typing import Any
 from fulmen._framework import Framework
 from fulmen._types import Array, Fields, Visibility
 from fulmen.masks import _lower, _ranges
-from fulmen.masks._grid import CacheGrid
+from fulmen.masks._grid import CacheGrid, Grid
 from fulmen.masks._ranges import Documents, KeyRanges, Padding, Prefix, Window
 from fulmen.masks._terms import AnyOf, HiddenQueries, Recent, Table, Term, Tree
 
@@ -20,9 +20,9 @@ def resolve(
 ) -> Visibility:
     grid = CacheGrid(framework, fields)
     if len(windows) > 1 or not all(_is_constant(term) for term in factors):
-        return _lower_over(grid, windows, factors)
+        return lower_over(grid, windows, factors)
     key = "cache", grid.shape, grid.sequences, grid.packing is None
-    return framework.remember(built, key, grid.like, lambda: _lower_over(grid, windows, factors))
+    return framework.remember(built, key, grid.like, lambda: lower_over(grid, windows, factors))
 
 
 def _is_constant(term: Term) -> bool:
@@ -33,7 +33,7 @@ def _is_constant(term: Term) -> bool:
     return isinstance(term, kinds) and not term.is_borrowed()
 
 
-def _lower_over(grid: CacheGrid, windows: list[Window], factors: list[Term]) -> Visibility:
+def lower_over(grid: Grid, windows: list[Window], factors: list[Term]) -> Visibility:
     for term in factors:
         for leaf in term.leaves():
             _check_range(leaf)

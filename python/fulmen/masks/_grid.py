@@ -144,6 +144,27 @@ class Grid:
         return array[row : row + 1, :, : needed[2], : needed[3]]
 
 
+class LengthsGrid(Grid):
+    """The rows of a batch, of which only the first tokens count."""
+
+    def __init__(
+        self,
+        framework: Framework,
+        like: Array,
+        shape: tuple[int, int, int, int],
+        q_lengths: Array | None,
+        k_lengths: Array | None,
+    ) -> None:
+        super().__init__(framework, like, shape)
+        queries = self.queries if q_lengths is None else q_lengths
+        self._diagonals: Array = (self.keys if k_lengths is None else k_lengths) - queries
+
+    def positions(self, from_end: bool) -> Array:
+        """As (batch or 1, 1, queries)."""
+        index = self.arange(self.queries)[None, None]
+        return index + self._diagonals[:, None, None] if from_end else index
+
+
 class CacheGrid(Grid):
     """Sequences whose keys are in a cache. `keys` is the most that one of them can have."""
 
@@ -163,7 +184,8 @@ class CacheGrid(Grid):
         if self.packing is not None:
             return self._packed_positions(from_end, *self._side(self.packing, 0), counts)
         index = self.arange(self.queries)[None, None]
-        return index + (counts[:, None, None] - self.queries) if from_end else index
+        diagonals = counts - self._fields.get("q_lengths", self.queries)
+        return index + diagonals[:, None, None] if from_end else index
 
     def of_tokens(self, name: str, array: Array, of_keys: bool) -> Array:
         """The back end checks an array of keys, which need only hold the longest sequence."""

@@ -8,7 +8,7 @@ import numpy as np
 from fulmen._framework import Framework, is_jax_array, is_tensor
 from fulmen._types import Array, Fields, Visibility
 from fulmen.masks import _cached, _lower, _picture
-from fulmen.masks._grid import Grid
+from fulmen.masks._grid import Grid, LengthsGrid
 from fulmen.masks._picture import Picture
 from fulmen.masks._ranges import KeyRanges, Window
 from fulmen.masks._terms import All, AnyOf, HiddenQueries, Outweighed, Table, Term, unbroadcast
@@ -114,6 +114,9 @@ class Mask:
         windows, packing = self._windows, None
         if q_offsets is not None:
             packing = (q_offsets, k_offsets, q_lengths, k_lengths)
+        elif q_lengths is not None or k_lengths is not None:
+            padded = LengthsGrid(framework, q, shape, q_lengths, k_lengths)
+            return _cached.lower_over(padded, windows, self._factors)
         elif len(windows) == 2:
             windows = _on_one_diagonal(windows, shape[3] - shape[2])
             if not self._factors:

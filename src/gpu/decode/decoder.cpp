@@ -156,7 +156,7 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
       .scale = p.scale,
       .wide = gpu::result_element_of(p) == Element::kFloat32,
       .alibi_square_root = p.alibi == FULMEN_ALIBI_SQRT,
-      .tidies = sharing_.most_queries == kEverySequence,
+      .tidies = sharing_.most_queries == kEverySequence && !p.has_entry_lengths(),
       .most_queries = p.most_queries,
       .most_keys = p.most_keys,
       .status = a.status,

@@ -25,7 +25,7 @@ class Decoder {
   };
 
   // With this for `most_queries` it is the only attention kernel. It then also clears the tokens of
-  // no sequence, and reports in the status word.
+  // no sequence, and reports in the status word, unless the problem is a batch with lengths.
   static constexpr int32_t kEverySequence = INT32_MAX;
 
   // It serves the sequences with at most `most_queries` queries. The problem outlives it.

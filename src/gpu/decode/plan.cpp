@@ -66,7 +66,7 @@ bool gains_by_splitting(const Problem& p, const gpu::DeviceProperties& device) {
   constexpr int64_t kDecodeRows = 64;
   constexpr int64_t kSlowdown = 2;      // Of a decode kernel's tile, though it has half the rows.
   constexpr int64_t kMergeKeys = 2048;  // What it costs to find the pieces and to merge them.
-  if (p.is_packed() || p.has_ranges() || p.batch_invariant != 0 || p.qk_dim > kWidestHead) {
+  if (p.has_gaps() || p.has_ranges() || p.batch_invariant != 0 || p.qk_dim > kWidestHead) {
     return false;
   }
   const Band band = p.band.resolve(p.queries, p.keys);

@@ -40,6 +40,7 @@ int32_t usual_queries(const Problem& p) {
   if (p.batch_invariant != 0) return 1;
   // A latent group fills its tiles with few queries, and short passes skip more of a causal mask.
   const int32_t longest = p.qk_dim > kWidestHead ? kFewQueries : kLongestPass;
+  if (p.has_entry_lengths() && p.queries > kFewQueries) return 1;
   if (!p.is_packed()) return clamp(p.queries, 1, longest);
   const int32_t sequences = greater(p.sequences, 1);
   const bool may_be_alike = p.queries % sequences == 0 && p.queries / sequences <= kFewQueries;
@@ -55,7 +56,8 @@ Structure structure_of(const Problem& p) {
           usual_queries(p) * p.group(),
           p.softcap == 0 && !is_present(p.alibi_slopes) &&
               gpu::result_element_of(p) != Element::kFloat32,
-          extra_of(p)};
+          extra_of(p),
+          p.has_entry_lengths()};
 }
 
 Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
@@ -63,6 +65,7 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
   config.element = s.element;
   config.codes = s.codes;
   config.extra = s.extra;
+  config.lengths = s.lengths;
   config.tma = device.major == 9;
   config.latent = s.dim > kWidestHead;
   const auto dim = static_cast<int>(std::bit_ceil<unsigned>(s.dim));
@@ -100,8 +103,9 @@ gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
   return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
                  kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
                  "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : "",
-                 kExtras[static_cast<size_t>(c.extra)]),
-          concat("#include \"decode/parameters.h\"\n"
+                 kExtras[static_cast<size_t>(c.extra)], c.lengths ? "-lengths" : ""),
+          concat(gpu::preamble_of(c.lengths),
+                 "#include \"decode/parameters.h\"\n"
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,

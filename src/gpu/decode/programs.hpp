@@ -24,6 +24,7 @@ struct Structure {
   int rows;  // That share a head of k in the usual sequence.
   bool lean = false;
   Extra extra = Extra::kNone;
+  bool lengths = false;
 };
 
 // The queries of a sequence that the tiles of rows are chosen for. The host cannot see how packed

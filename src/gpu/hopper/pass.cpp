@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "hopper/forward_parameters.h"
 
@@ -28,16 +29,26 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
     shape.extents[3] = shape.extents[4] = uint64_t{kPackedRows} + 1;
     shape.stride_bytes[2] = token_bytes;
     shape.stride_bytes[3] = kPackedWrapBytes - token_bytes;
+  } else if (operand.has_entry_lengths()) {
+    // A cache's pages have no padding to step over.
+    const uint64_t rows_ahead = operand.is_cache() ? 0 : extent(kToken);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address lies outside the tensor.
+    shape.data =
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows.data) - rows_ahead * token_bytes);
+    shape.rank = 5;
+    shape.extents[4] = std::exchange(shape.extents[3], rows_ahead + 1);
+    shape.stride_bytes[3] = std::exchange(shape.stride_bytes[2], token_bytes);
   }
   return gpu::encode_tensor_map(shape);
 }
 
 bool is_causal(const Problem& p) {
+  if (p.has_entry_lengths() && p.right.anchor == FULMEN_UNBOUNDED) return false;
   return !p.is_packed() && !p.has_ranges() && !p.is_mapped() && is_uneven(p) &&
          p.band.resolve(p.queries, p.keys).low <= 1 - p.queries;
 }
 
-// A packed sequence's neighbours in the bias may hold anything, and the backward kernel does not
+// A short sequence's neighbours in the bias may hold anything, and the backward kernel does not
 // mask the queries past its end.
 bool bias_suits_tma(const Problem& p) {
   const auto suits = [](int64_t stride) {
@@ -45,7 +56,7 @@ bool bias_suits_tma(const Problem& p) {
   };
   const auto& strides = p.bias.strides;
   const int32_t dtype = gpu::element_of(p) == Element::kFloat16 ? FULMEN_FLOAT16 : FULMEN_BFLOAT16;
-  return p.bias.dtype == dtype && !p.is_packed() && p.bias.unaligned == 0 && strides[3] == 1 &&
+  return p.bias.dtype == dtype && !p.has_gaps() && p.bias.unaligned == 0 && strides[3] == 1 &&
          strides[2] != 0 && std::all_of(strides, strides + 3, suits);
 }
 

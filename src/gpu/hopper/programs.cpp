@@ -232,12 +232,12 @@ std::string name_of(const char* pass, const Config& config) {
 template <class Config, class... Fields>
 std::string source_of(const char* file, const char* type, const Config& config,
                       const Fields&... fields) {
-  return concat("#include \"hopper/", file, "_parameters.h\"\nconstexpr fulmen::hopper::", type,
-                " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
-                "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
-                ", .packed = ", config.packed, ", .ranges = ", config.ranges, fields...,
-                ", .staged_bias = ", config.staged_bias, "};\n#include \"hopper/", file,
-                ".cuh\"\n");
+  return concat(
+      gpu::preamble_of(config.features.lengths), "#include \"hopper/", file,
+      "_parameters.h\"\nconstexpr fulmen::hopper::", type, " kConfig{.element = fulmen::Element{",
+      static_cast<int>(config.element), "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
+      ", .packed = ", config.packed, ", .ranges = ", config.ranges, fields...,
+      ", .staged_bias = ", config.staged_bias, "};\n#include \"hopper/", file, ".cuh\"\n");
 }
 
 }  // namespace
@@ -352,6 +352,9 @@ std::vector<gpu::Program> sample_programs(bool whole) {
            {kBf16, {128, 128}, false, false, {.biases = {BiasType::kBfloat16}}, true}}) {
     programs.push_back(program_of(backward_config(structure, Order::kByKey), "dbias"));
   }
+  const Structure padded{kBf16, {128, 128}, false, false, {.lengths = true}};
+  programs.push_back(program_of(backward_config(padded, Order::kByKey)));
+  programs.push_back(program_of(forward_config(padded, false, tilings_of(padded).front())));
   const Features ending{.sinks = true, .wide = true};
   const Features mapped{.mapped = true};
   for (const Structure& structure : std::initializer_list<Structure>{

@@ -12,7 +12,7 @@ gpu::Program wide_program(Element element, bool packed, bool ranges, const Featu
   return {concat("backward", element == Element::kFloat16 ? "-fp16" : "-bf16", "-d", kWideDim, "-",
                  kWideDim, packed ? "-packed" : "", ranges ? "-ranges" : "", gpu::name_of(features),
                  "-", kWideTile, "x", kWideTile),
-          concat("#include \"hopper/wide_parameters.h\"\n",
+          concat(gpu::preamble_of(features.lengths), "#include \"hopper/wide_parameters.h\"\n",
                  "constexpr fulmen::hopper::BackwardConfig kConfig{.element = fulmen::Element{",
                  static_cast<int>(element), "}, .qk_dim = ", kWideDim, ", .v_dim = ", kWideDim,
                  ", .packed = ", packed, ", .ranges = ", ranges,

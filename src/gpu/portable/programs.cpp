@@ -137,7 +137,8 @@ std::string name_of(const char* pass, const Config& config, int query_tile, int 
 template <class Config, class... Fields>
 std::string source_of(const char* pass, const char* type, const Config& config,
                       const Fields&... fields) {
-  return concat("#include \"portable/", pass, "_parameters.h\"\nconstexpr fulmen::portable::", type,
+  return concat(gpu::preamble_of(config.features.lengths), "#include \"portable/", pass,
+                "_parameters.h\"\nconstexpr fulmen::portable::", type,
                 " kConfig{.element = fulmen::Element{", static_cast<int>(config.element),
                 "}, .qk_dim = ", config.qk_dim, ", .v_dim = ", config.v_dim,
                 ", .sliced = ", config.sliced, fields..., ", .looping = ", config.looping,

@@ -199,8 +199,10 @@ TEST(Problem, PackingComesWhole) {
   const fulmen_layout two = compact(FULMEN_INT32, {2});
   EXPECT_THAT(planning(packed, &P::k_offsets, {}), Refuses("k_offsets is absent"));
   EXPECT_THAT(planning(packed, &P::q_offsets, {}), Refuses("q_offsets is absent"));
-  EXPECT_THAT(planning(forward_problem(), &P::q_lengths, two), Refuses("but q_lengths needs it"));
-  EXPECT_THAT(planning(forward_problem(), &P::k_lengths, two), Refuses("but k_lengths needs it"));
+  for (const auto lengths : {&P::q_lengths, &P::k_lengths}) {
+    EXPECT_NO_THROW(planning(forward_problem(), lengths, two)());
+    EXPECT_THAT(planning(forward_problem({.batch = 3}), lengths, two), Refuses("[3]: q's batch"));
+  }
   EXPECT_THAT(planning(packed, &P::k_offsets, two), Refuses("k_offsets has shape [2]"));
   EXPECT_THAT(planning(packed, &P::k_lengths, packed.k_offsets), Refuses("must have shape [2]"));
   EXPECT_THAT(planning(packed, &P::q_offsets, compact(kFloat, {3})), Refuses("must be int32"));

@@ -246,9 +246,13 @@ TEST_F(Launches, OneKernelServesEveryPageSizeAndOneMoreAppendsAndReports) {
   EXPECT_THAT(driver_.launches, testing::ElementsAre(testing::_, Field(&Launch::function, kernel)));
 }
 
-TEST_F(Launches, WeightsOverACacheAreRefused) {
-  EXPECT_THAT(planning(cached(9, 16), &fulmen_problem::weights, compact(kFloat, {2, 4, 128, 144})),
-              Refuses("do not compute the weights over a cache", FULMEN_UNSUPPORTED));
+TEST_F(Launches, WeightsOverACacheOfEightBitsAreRefused) {
+  Problem problem = cached(9, 16);
+  problem.weights = compact(kFloat, {2, 4, 128, 144});
+  EXPECT_NO_THROW(planning(problem)());
+  problem.k.dtype = problem.v.dtype = FULMEN_FLOAT8_E4M3;
+  EXPECT_THAT(planning(problem),
+              Refuses("do not compute the weights over a cache of 8 bits", FULMEN_UNSUPPORTED));
 }
 
 TEST_F(Launches, BatchInvariantTilesDoNotFollowTheLengths) {

@@ -1,7 +1,7 @@
 """Where a call's sequences lie, in Fulmen's terms.
 
-FlashAttention takes q and k each as a batch or packed, and either may have used lengths. Fulmen has
-lengths only for packed tensors and caches, so a batch that needs them is seen as packed.
+FlashAttention takes q and k each as a batch or packed, and either may have used lengths. Fulmen
+packs both or neither, unless k is a cache, so a batch beside a packed tensor is seen as packed.
 """
 
 from typing import Any
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 import fulmen
+from fulmen._framework import framework_of
+from fulmen._integers import beside, hold
+from fulmen._types import Fields
 from fulmen.compat._flash.call import Call
 
 
@@ -32,14 +35,17 @@ def needs_cache(c: Call) -> bool:
 
 
 class Layout:
-    """`options` are for `fulmen.attention`. Tensors go there through `queries` and `keys`."""
+    """`options` are for `fulmen.attention`, and `lengths` its private fields.
+
+    Tensors go there through `queries` and `keys`.
+    """
 
     def __init__(self, c: Call, with_bounds: bool = False) -> None:
         self.options: dict[str, Any] = {}
         self.is_cached = needs_cache(c)
-        has_key_lengths = not c.cu_seqlens_k is c.seqused_k is c.leftpad_k is None
-        is_packed = not c.cu_seqlens_q is c.seqused_q is None
-        is_packed = is_packed or (has_key_lengths and not self.is_cached)
+        self.lengths: Fields = {}
+        are_keys_packed = not (self.is_cached or c.cu_seqlens_k is c.leftpad_k is None)
+        is_packed = c.cu_seqlens_q is not None or are_keys_packed
         self.joins_queries = is_packed and c.q.ndim == 4
         self.joins_keys = is_packed and c.k.ndim == 4 and not self.is_cached
         self.k_new, self.v_new = c.k_new, c.v_new
@@ -51,10 +57,16 @@ class Layout:
         elif is_packed:
             packing = _packed_keys(c)
         if with_bounds:
-            packing |= {"max_q_length": c.most_queries, "max_k_length": c.most_keys}
+            packing["max_q_length"] = c.most_queries
+            packing["max_k_length"] = None if self.is_cached else c.most_keys
         if is_packed:
             offsets = _row_offsets(c.q) if c.cu_seqlens_q is None else c.cu_seqlens_q
             self.options["sequences"] = fulmen.Sequences(offsets, q_lengths=c.seqused_q, **packing)
+            return
+        if c.seqused_q is not None:
+            self.lengths["q_lengths"] = _entry_lengths("seqused_q", c.seqused_q, c.q)
+        if c.seqused_k is not None and not self.is_cached:
+            self.lengths["k_lengths"] = _entry_lengths("seqused_k", c.seqused_k, c.q)
 
     def queries(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self.joins_queries else x
@@ -103,6 +115,10 @@ class Layout:
                 positions=positions,
                 same_position=not _has_mask(c),
             )
+
+
+def _entry_lengths(name: str, used: Any, q: Tensor) -> Any:
+    return beside(hold(name, used), framework_of(q), q)
 
 
 def _row_offsets(x: Tensor) -> Tensor:

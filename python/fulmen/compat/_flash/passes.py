@@ -1,8 +1,8 @@
 """Runs a FlashAttention call on Fulmen."""
 
 import contextlib
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ import fulmen
 from fulmen import masks
 from fulmen.compat._flash import statistics
 from fulmen.compat._flash.call import Call
-from fulmen.compat._flash.layout import Layout, key_ends, needs_cache
+from fulmen.compat._flash.layout import Layout, needs_cache
 from fulmen.compat._flash.packed import placement_for
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -26,12 +26,9 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
     if torch._C._is_any_autocast_enabled() and _is_autocast(c):
         with _without_autocast(c):
             return attend(c, with_lse, out)
-    leaves = []
-    if torch.is_grad_enabled():
-        given = (c.q, c.k, c.v, c.qv, c.k_new, c.v_new, c.rotary_cos, c.rotary_sin, *c.descales)
-        leaves = [x for x in given if x is not None and x.requires_grad]
+    leaves = _leaves(c)
     if leaves and (needs_cache(c) or c.k.dtype in _EIGHT_BIT or out is not None):
-        return _Inference.apply((c, with_lse, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
+        return _Inference.apply(partial(attend, c, with_lse, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
     if not leaves and c.k.ndim == 4 and not c.seqused_k is c.leftpad_k is None:
         c.is_cache = True  # Unlike packed keys, a cache may have any stride between its rows.
 
@@ -42,12 +39,15 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
     seed = None
     target = _joined("out", out, c.q) if layout.joins_queries else out
     if target is not None and not c.dropout_p:
-        results = fulmen.plan(**options).run(*operands, out=target, return_lse=with_lse, **new)
+        given: Any = {name: value for name, value in options.items() if value is not None}
+        plan = fulmen.Plan(_options=given, _private=layout.lengths)
+        results = plan.run(*operands, out=target, return_lse=with_lse, **new)
     else:
         options |= new | {"deterministic": c.deterministic, "return_lse": with_lse}
         if c.dropout_p:
             options |= {"dropout": _dropout(c), "extras": "dropout_seed"}
-        results = fulmen.attention(*operands, **options, _placement=placement_for(c.k))
+        options |= {"_placement": placement_for(c.k), "_private": layout.lengths or None}
+        results = fulmen.attention(*operands, **options)
         seed = results[-1] if c.dropout_p else None
     results = results if isinstance(results, tuple) else (results,)
     lse = statistics.to_original_lse(c, layout.restore_rows(results[1])) if with_lse else None
@@ -58,11 +58,8 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
 
 def attend_with_weights(c: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor, Any, Tensor]:
     """Return what `attend` does, and S_dmask."""
-    if c.page_table is not None:
-        made, lse, seed = attend(c, True, out)
-        with torch.no_grad():  # The GPU's kernels give no weights over a cache.
-            weights = attend_with_weights(_gathered(c, c.page_table))[3]
-        return made, lse, seed, statistics.signed_weights(c, weights, seed)
+    if needs_cache(c) and (leaves := _leaves(c)):
+        return _Inference.apply(partial(attend_with_weights, c, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
     layout = Layout(c, with_bounds=True)
     with _without_autocast(c):
         made, lse, seed, weights = fulmen.attention(
@@ -73,6 +70,8 @@ def attend_with_weights(c: Call, out: Tensor | None = None) -> tuple[Tensor, Ten
             deterministic=c.deterministic,
             extras=("lse", "dropout_seed", "weights"),
         )
+    if layout.is_cached:  # They are as wide as the cache.
+        weights = torch.nn.functional.pad(weights, (0, c.most_keys - weights.shape[3]))
     made = _into("out", out, layout.restore_queries(made))
     lse = statistics.to_original_lse(c, layout.restore_rows(lse))
     return made, lse, seed, statistics.signed_weights(c, weights, seed)
@@ -109,6 +108,7 @@ def backward(
             dq=dq,
             dk=dk,
             dv=dv,
+            _private=layout.lengths,
             **_options(c, layout),
         )
         results = []
@@ -124,8 +124,8 @@ class _Inference(torch.autograd.Function):
     """The originals take tensors that require gradients here, so only a backward pass may fail."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: Any, *leaves: Tensor) -> tuple[Tensor, Any, Any]:
-        results = attend(*arguments)
+    def forward(ctx: Any, run: Callable[[], Any], *leaves: Tensor) -> Any:
+        results = run()
         ctx.mark_non_differentiable(*[x for x in results[1:] if x is not None])
         return results
 
@@ -136,15 +136,11 @@ class _Inference(torch.autograd.Function):
         )
 
 
-def _gathered(c: Call, page_table: Tensor) -> Call:
-    """Return the call without dropout, over a copy of each sequence's pages."""
-    pages = page_table.clamp(0, len(c.k) - 1)  # Unused entries may hold anything.
-    k, v = (x[pages].flatten(1, 2) for x in (c.k, c.v))
-    offsets = torch.arange(len(k) + 1, dtype=torch.int32, device=k.device) * k.shape[1]
-    return dataclasses.replace(
-        c, k=k.flatten(0, 1), v=v.flatten(0, 1), page_table=None, cu_seqlens_k=offsets,
-        seqused_k=key_ends(c), dropout_p=0.0,
-    )  # fmt: skip
+def _leaves(c: Call) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    given = (c.q, c.k, c.v, c.qv, c.k_new, c.v_new, c.rotary_cos, c.rotary_sin, *c.descales)
+    return [x for x in given if x is not None and x.requires_grad]
 
 
 def _is_autocast(c: Call) -> bool:
