@@ -279,6 +279,13 @@ typedef struct fulmen_problem {
   fulmen_layout k_slot_scales;
   fulmen_layout v_slot_scales;
   double tail_scale; /* Multiplies q_tail, and so the tails' part of a score. 0 stands for 1. */
+
+  /* Forward only, int32 [N + 1]: where packed sequences start in v, or in out, which then has any
+   * number of tokens. Each must leave room for the sequence. The first needs k_lengths or a cache,
+   * without new_k and with one page for each sequence, and the second needs q_lengths. With a
+   * cache, a GPU's status word does not report too little room. */
+  fulmen_layout v_offsets;
+  fulmen_layout out_offsets;
 } fulmen_problem;
 
 /* Calls task(task_context, worker) once for each worker in [0, workers), on any threads and in any
@@ -389,6 +396,8 @@ typedef struct fulmen_arguments {
   const int64_t* rotary_rates;
   const float* k_slot_scales;
   const float* v_slot_scales;
+  const int32_t* v_offsets;
+  const int32_t* out_offsets;
 } fulmen_arguments;
 
 /* What a plan will do. The strings live as long as the plan. */

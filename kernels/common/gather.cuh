@@ -73,6 +73,18 @@ FULMEN_INLINE void find_slots(CacheSlot (&slots)[kCount], const Cache& cache,
   }
 }
 
+// A sequence whose values do not lie in its keys' slots, if `values` is not null.
+struct MovedValues {
+  const Moved* values = nullptr;
+  int32_t sequence = 0;
+
+  FULMEN_INLINE CacheSlot of(CacheSlot slot, const CachedKeys& keys) const {
+    if (values && values->offsets)
+      slot.token = values->token(sequence, slot.token - keys.slots.begin);
+    return slot;
+  }
+};
+
 // The kRows rows of a tile from `first_row` on, at most 32. Lane n holds the slot of the n-th. A
 // piece is 16 bytes of the cache. With kCodes it waits in the first of the chunks that it will
 // fill.

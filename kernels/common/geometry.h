@@ -62,6 +62,25 @@ FULMEN_INLINE TilePlace place_of_slot(bool packed, const Packing& packing, int32
   return {sequence, extent, {index * tile, lesser(index * tile + tile, extent.length)}};
 }
 
+// Where v or out has its sequences, if that is not where k or q has. Otherwise `offsets` is null.
+struct Moved : Packing {
+  // `usual` is the sequence's extent in k or q.
+  FULMEN_INLINE Extent extent(int32_t sequence, const Extent& usual) const {
+    if (!offsets) return usual;
+    const Span room = tokens_of(sequence);
+    return {usual.batch, room.begin, lesser(usual.length, room.size())};
+  }
+  // For a kernel that cannot skip a row: a sequence's token, or the tensor's last.
+  FULMEN_INLINE int32_t token(int32_t sequence, int32_t index) const {
+    return lesser(start(sequence) + index, tokens - 1);
+  }
+};
+
+struct MovedTensors {
+  Moved values;
+  Moved out;
+};
+
 // Of a dense problem's packings, only `sequences`, `tokens` and perhaps the lengths are set.
 struct Geometry {
   Packing queries;

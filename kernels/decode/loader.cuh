@@ -99,6 +99,7 @@ class Loader {
     CacheSlot at;
     int first_lane;
     int32_t head;
+    int32_t value_shift;  // From a key's token to its value's.
   };
   struct Pages {
     int32_t words[kWords];
@@ -127,6 +128,9 @@ class Loader {
     Pages ahead = look_up(keys, slot, end);
     if (warp_ == 0) announce(piece, place());
     if (kConfig.wgmma) load_queries(piece);
+    const Moved& values = p_.moved.values;
+    const int32_t value_shift =
+        kConfig.moved && values.offsets ? values.start(piece.sequence) - keys.slots.begin : 0;
     Pages pages{};
     const int32_t tiles = ptx::uniform(tiles_of(piece.keys));
     const int32_t boxed_tiles = kConfig.tma ? ptx::uniform(piece.boxed_tiles) : 0;
@@ -140,7 +144,7 @@ class Loader {
       }
       const int32_t own_slot = slot + warp_ * kWarpKeys + opaque_lane() % kWarpKeys;
       const Keys own{slot_of(pages.words[0], own_slot), tile % kWordTiles * kWarpKeys,
-                     piece.kv_head};
+                     piece.kv_head, value_shift};
       const KeyScales scales = kHasSlotScales ? read_scales(own, end - slot) : KeyScales{};
       if (tile >= boxed_tiles) {
         copy_rows(own, end - slot);
@@ -230,7 +234,11 @@ class Loader {
     const int lane = opaque_lane();
     const auto [page, token, is_valid] = own.at;
     const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, page, token, own.head);
-    [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, token, own.head),
+    const Moved& values = p_.moved.values;
+    const int32_t value = kConfig.moved && values.offsets
+                              ? lesser(token + own.value_shift, values.tokens - 1)
+                              : token;
+    [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, value, own.head),
                                     p_.kv.v.dim * kBytes};
     const Stage& stage = stages_.claim();
     if (kConfig.wgmma) late_.claim();
@@ -279,8 +287,9 @@ class Loader {
         if (!ptx::elect()) continue;
         for_each_slab([&](int slab, const TensorMap& map, int column) {
           if (Span{kLateSlabs}.contains(slab) != kLate) return;
+          const int32_t row = slab >= kKeySlabs ? token + own.value_shift : token;
           ptx::load_box(stage.slabs[slab][warp_ * kWarpKeys + key], map,
-                        ptx::Coordinates<4>{{column, token, own.head, page}}, full,
+                        ptx::Coordinates<4>{{column, row, own.head, page}}, full,
                         p_.sharing.parts.value == 1);
         });
       }

@@ -31,6 +31,8 @@ class Output {
       : p_(p), batch_(piece.queries.batch), is_empty_(total.is_empty()), total_(total) {
     const auto [query, head] = piece.row(p, row);
     token_ = piece.queries.start + query;
+    const Moved& moved = p.moved.out;
+    out_token_ = kConfig.moved && moved.offsets ? moved.token(piece.sequence, query) : token_;
     head_ = head;
     factor_ = p.terms.out_scale * p.kv.v_scales.at(piece.sequence, piece.kv_head);
     if (p.terms.sinks) factor_ *= total_.add_sink(p.terms.sink(head));
@@ -44,7 +46,7 @@ class Output {
   // Of the row, in elements.
   FULMEN_INLINE int64_t offset() const {
     const Rows& out = p_.out;
-    return batch_ * out.batch_stride + token_ * out.token_stride + head_ * out.head_stride;
+    return batch_ * out.batch_stride + out_token_ * out.token_stride + head_ * out.head_stride;
   }
   template <class T>
   FULMEN_INLINE T* start() const {
@@ -79,6 +81,7 @@ class Output {
   const Parameters& p_;
   int32_t batch_;
   int32_t token_;
+  int32_t out_token_;
   int32_t head_;
   bool is_empty_;
   RowTotal total_;

@@ -29,6 +29,7 @@ struct Config {
   bool wgmma;
   bool lean;  // It lacks softcap, ALiBi and fp32 results.
   Extra extra;
+  bool moved;            // v or out has offsets of its own.
   bool lengths = false;  // For the host, which then sets FULMEN_LENGTHS.
 
   int bands;       // Of 16 rows.
@@ -115,6 +116,7 @@ struct Parameters {
   TensorMap tail_map;
   TensorMap v_map;
   Reading reading;
+  MovedTensors moved;
 };
 
 }  // namespace fulmen::decode

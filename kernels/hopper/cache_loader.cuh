@@ -15,6 +15,7 @@ struct CachePlace {
   int32_t head;
   int32_t key;
   int32_t column;
+  MovedValues moved;
 };
 
 // Loads one sequence's tiles by TMA, from last to first. Each lane looks up one box, which serves
@@ -102,7 +103,8 @@ class CacheLoader {
     ring_.claim();
     ROLLED
     for (int row = first_row_; row < kRows; row += kRunStep) {
-      start_gather<kValues>(run<kCodes>(row), p_.rows, place_.column, place_.head, slots[0],
+      start_gather<kValues>(run<kCodes>(row), p_.rows, place_.column, place_.head,
+                            place_.moved.of(slots[0], place_.keys),
                             place_.keys.slots.size() - place_.key - row);
       UNROLLED
       for (int n = 1; n < kRuns; ++n) slots[n - 1] = slots[n];

@@ -65,7 +65,10 @@ class BlockLoader {
       : item_(item), head_(ptx::uniform(item.kv_head)) {}
 
   FULMEN_INLINE void load(const ForwardParameters& p, Shared& shared, auto& ring, int key) {
-    load(p, shared, ring, {item_.keys, head_, key, kValues ? item_.first_column() : 0}, item_);
+    load(p, shared, ring,
+         {kValues ? item_.values_or(item_.keys) : item_.keys, head_, key,
+          kValues ? item_.first_column() : 0},
+         item_);
   }
 
  private:
@@ -78,7 +81,9 @@ class BlockLoader {
   FULMEN_INLINE void load(const ForwardParameters& p, auto& shared,
                           Ring<Tile<kKeyTile, kColumns>, kStages>& ring,
                           const Place<kPacked>& place, const CachedHead<true>& head) {
-    const CachePlace from{head.cached_keys, place.head, place.token, place.column};
+    const CachePlace from{
+        head.cached_keys, place.head, place.token, place.column,
+        kValues && kFeatures.moved ? MovedValues{&p.moved.values, item_.sequence} : MovedValues{}};
     if constexpr (!kScaledCache) {
       if (boxes_.holds(place.token) || ptx::any(place.token + kKeyTile <= head.boxed_keys)) {
         return boxes_.load(ring, kValues ? p.v : p.k, p.cached.cache, p.boxes, from);

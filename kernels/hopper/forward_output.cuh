@@ -33,7 +33,7 @@ FULMEN_INLINE void apply_cache_scale(const auto& item, auto& sums) {
 }
 
 FULMEN_INLINE Place<kPacked> place_of_output(const Item& item, int warp_row) {
-  return {item.queries, item.head, item.first_query + warp_row, item.first_column()};
+  return {item.out_or(item.queries), item.head, item.first_query + warp_row, item.first_column()};
 }
 
 // Three lanes of a quad each write one of the three.

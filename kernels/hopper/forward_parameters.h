@@ -93,6 +93,7 @@ struct ForwardParameters {
 
   CacheParameters cached;
   CacheBoxes boxes;
+  MovedTensors moved;
 };
 
 }  // namespace fulmen::hopper

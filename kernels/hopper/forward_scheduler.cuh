@@ -121,19 +121,21 @@ FULMEN_INLINE void write_blind_rows(const ForwardParameters& p, const Item& item
   constexpr int kLanes = lesser(kConfig.v_dim * kBytes / 16, 32);  // That share a row.
   const int lane = opaque_lane();
   const int32_t first = item.queries.start + item.first_query;
+  const Extent out = item.out_or(item.queries);
   const int64_t step = p.out.token_stride * kBytes * (32 / kLanes);
   const int end = lesser(item.first_column() + kConfig.v_dim, p.out.dim);
   ROLLED
   for (int column = item.first_column() + lane % kLanes * 16 / kBytes; column < end;
        column += kLanes * 16 / kBytes) {
-    const int32_t token = first + lane / kLanes;
+    const int32_t token = out.start + item.first_query + lane / kLanes;
+    const int rows = kFeatures.moved ? lesser(item.rows, out.length - item.first_query) : item.rows;
     auto* to = reinterpret_cast<char*>(
                    kFeatures.wide
                        ? static_cast<void*>(p.out.at<float>(item.queries.batch, token, item.head))
                        : p.out.at(item.queries.batch, token, item.head)) +
                column * kBytes;
 #pragma unroll 4
-    for (int left = item.rows - lane / kLanes; left > 0; left -= 32 / kLanes, to += step) {
+    for (int left = rows - lane / kLanes; left > 0; left -= 32 / kLanes, to += step) {
       *reinterpret_cast<uint4*>(to) = {};
     }
   }
@@ -174,6 +176,7 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
     item.keys = find_keys(p, tile.sequence, job.unit % geometry.heads, item);
     item.band = geometry.band.resolve(item.queries.length, item.keys.length);
     item.sequence = tile.sequence;
+    item.find_moved(p.moved, tile.sequence, item.queries, item.keys);
     item.slice = static_cast<int>(ticket % slices);
     choose_blocks(p, item);
     if constexpr (kEightBit) {

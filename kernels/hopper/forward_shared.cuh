@@ -43,6 +43,27 @@ struct MaskRows<true> {
   int32_t last_bits;           // How many rows follow it.
 };
 
+// The extents of v and out, from those of k and q.
+template <bool kPresent>
+struct MovedExtents {
+  FULMEN_INLINE void find_moved(const auto&... /*unused*/) {}
+  FULMEN_INLINE Extent values_or(Extent keys) const { return keys; }
+  FULMEN_INLINE Extent out_or(Extent queries) const { return queries; }
+};
+template <>
+struct MovedExtents<true> {
+  Extent values;
+  Extent out;
+
+  FULMEN_INLINE void find_moved(const MovedTensors& moved, int32_t sequence, const Extent& queries,
+                                const Extent& keys) {
+    values = moved.values.extent(sequence, keys);
+    out = moved.out.extent(sequence, queries);
+  }
+  FULMEN_INLINE Extent values_or(Extent /*keys*/) const { return values; }
+  FULMEN_INLINE Extent out_or(Extent /*queries*/) const { return out; }
+};
+
 // Where one of an item's statistics goes. `first` is null if it is not wanted.
 struct alignas(16) Column {
   float* first;
@@ -56,7 +77,7 @@ struct alignas(16) Share {
 };
 
 // One tile of queries of one head.
-struct alignas(16) Item : CachedHead<kCached>, MaskRows<kMapped> {
+struct alignas(16) Item : CachedHead<kCached>, MaskRows<kMapped>, MovedExtents<kFeatures.moved> {
   Column statistics[3];  // The LSE, the maximum and the sum.
   Share shares[kConsumers];
   Extent queries;

@@ -44,12 +44,15 @@ extern "C" __global__ __launch_bounds__(2 * kConfig.v_dim) void fulmen_forward_t
   const int chunk = thread / 8 % 8;
   const int row = (thread / 64 * 8 + thread % 8) * 4;
   const int column = slice * kConfig.v_dim + row;
+  const Extent values =
+      kConfig.features.moved ? p.moved.values.extent(tile.sequence, tile.extent) : tile.extent;
+  const int end = kConfig.features.moved ? lesser(tile.tokens.end, values.length) : tile.tokens.end;
   uint32_t words[16];
   UNROLLED
   for (int i = 0; i < 16; ++i) {
     const int key = tile.tokens.begin + 16 * chunk + i / 4 * 2 + i % 4 / 2 * 8 + i % 2;
-    const char* from = p.values.at<char>(tile.extent.batch, tile.extent.start + key, kv_head);
-    const bool exists = key < tile.tokens.end && column < p.values.dim;
+    const char* from = p.values.at<char>(values.batch, values.start + key, kv_head);
+    const bool exists = key < end && column < p.values.dim;
     words[i] = exists ? *reinterpret_cast<const uint32_t*>(from + column) : 0;
   }
   TransposedValues& to = transposed_values(p, tile.extent.batch, kv_head, slot, slice);

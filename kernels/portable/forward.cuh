@@ -46,7 +46,7 @@ struct Shared {
   Tile<kElement, kKeyTile, kConfig.qk_dim> k[kStages];
   Tile<kElement, kKeyTile, kConfig.v_dim> v[kStages];
   Item item;  // Here it takes no registers from the main loop.
-  Head head;  // Only with hooks.
+  Head head;  // Only with hooks, or if v or out is moved.
   KeyLoader<kElement, kConfig.cache, kConfig.warps> loader;
 };
 static_assert(sizeof(Shared) <= kConfig.shared_bytes());
@@ -72,7 +72,8 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, uint32_t number, Item& 
   item.first_query = tile.tokens.begin;
   item.first_column = static_cast<int>(number % slices) * kConfig.v_dim;
   item.k = Window<kElement>::of(p.k, keys, item.head / geometry.group);
-  item.v = Window<kElement>::of(p.v, keys, item.head / geometry.group).from(0, item.first_column);
+  const Extent values = kFeatures.moved ? p.moved.values.extent(tile.sequence, keys) : keys;
+  item.v = Window<kElement>::of(p.v, values, item.head / geometry.group).from(0, item.first_column);
   const Reach reach = reach_of(has_ranges(geometry), geometry, item.band, tile.extent, tile.tokens);
   item.reach = reach.any.empty() ? Span{0, 0} : reach.any;
   item.unmasked = kFeatures.has_terms() || p.scale_before_mask == 1.0F ? reach.all : Span{0, 0};
@@ -136,7 +137,9 @@ class Attender {
     shared_.loader.start<false>(p_.cached, shared_.k[stage], shared_.item.k, key, column);
   }
   FULMEN_INLINE void load_values(int stage, int key) const {
-    shared_.loader.start<true>(p_.cached, shared_.v[stage], shared_.item.v, key, 0);
+    shared_.loader.start<true>(
+        p_.cached, shared_.v[stage], shared_.item.v, key, 0,
+        kFeatures.moved ? MovedValues{&p_.moved.values, shared_.head.sequence} : MovedValues{});
   }
   // `tiles` are those of K and V among them.
   FULMEN_INLINE void finish_loads(auto&... tiles) const {
@@ -266,7 +269,10 @@ class Attender {
 
   FULMEN_INLINE void write_output() {
     const Item& item = shared_.item;
-    const auto out = Window<kResult>::of(p_.out, item.queries, item.head);
+    const auto out = Window<kResult>::of(
+        p_.out,
+        kFeatures.moved ? p_.moved.out.extent(shared_.head.sequence, item.queries) : item.queries,
+        item.head);
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
       const int first_query = item.first_query + warp_row_ + band * kBandRows;
@@ -305,7 +311,7 @@ FULMEN_INLINE void attend(const ForwardParameters& p, uint32_t number) {
   if (!find_item(p, number, item, head)) return;
   auto& shared = ptx::dynamic_shared<Shared>();
   if (threadIdx.x == 0) shared.item = item;
-  if (kFeatures.has_hooks() && threadIdx.x == 0) shared.head = head;
+  if ((kFeatures.has_hooks() || kFeatures.moved) && threadIdx.x == 0) shared.head = head;
   shared.loader.prepare(p.cached, head.sequence, item.head / p.geometry.group, item.first_column);
   sync_block<kThreads>();
   Attender(p, shared).run();

@@ -47,6 +47,7 @@ struct ForwardParameters {
   FeatureParameters features;
   CacheParameters cached;
   uint32_t items;
+  MovedTensors moved;
 };
 
 }  // namespace fulmen::portable

@@ -24,13 +24,14 @@ class KeyLoader {
 
   template <bool kValues, int kRows, int kColumns>
   FULMEN_INLINE void start(const CacheParameters& p, Tile<kElement, kRows, kColumns>& tile,
-                           const Window<kElement>& /*unused*/, int key, int column) const {
+                           const Window<kElement>& /*unused*/, int key, int column,
+                           MovedValues moved = {}) const {
     const int first_key = key + first_row<kRows>();
     CacheSlot slot[1];
     find_slots(slot, p.cache, keys_, first_key + opaque_lane() % (kRows / kWarps));
     const auto start_with = [&](const auto& gather) {
-      start_gather<kValues>(gather, p.rows, kValues ? first_value_column_ : column, head_, slot[0],
-                            keys_.slots.size() - first_key);
+      start_gather<kValues>(gather, p.rows, kValues ? first_value_column_ : column, head_,
+                            moved.of(slot[0], keys_), keys_.slots.size() - first_key);
     };
     kIsScaled&& p.has_codes ? start_with(share_of<true>(tile)) : start_with(share_of<false>(tile));
   }
@@ -84,7 +85,8 @@ class KeyLoader<kElement, CacheKind::kNone, kWarps> {
 
   template <bool kValues>
   FULMEN_INLINE void start(const CacheParameters& /*none*/, auto& tile,
-                           const Window<kElement>& window, int key, int column) const {
+                           const Window<kElement>& window, int key, int column,
+                           MovedValues /*in the window*/ = {}) const {
     start_load<32 * kWarps>(tile, window, key, column);
   }
   FULMEN_INLINE void finish(const auto&... /*unused*/) const { finish_loads<32 * kWarps>(); }

@@ -75,6 +75,8 @@ constexpr std::array kFields{
     TENSOR(rotary_rates, kTensor),
     TENSOR(k_slot_scales, kTensor),
     TENSOR(v_slot_scales, kTensor),
+    TENSOR(v_offsets, kTensor),
+    TENSOR(out_offsets, kTensor),
     NUMBER(scale, kScale),
     NUMBER(deterministic, kInt64),
     NUMBER(block_queries, kInt32),

@@ -145,7 +145,8 @@ class Plan:
     ) -> tuple[Array, Array]:
         q, asked = fields["q"], self._options.get("out_dtype")
         batch, queries, heads, _ = q.shape
-        shapes = (batch, queries, heads, fields["v"].shape[3]), (batch, heads, queries)
+        tokens = out.shape[-3] if "out_offsets" in fields and out is not None else queries
+        shapes = (batch, tokens, heads, fields["v"].shape[3]), (batch, heads, queries)
         if out is not None:
             types = FLOATS if asked is None else (framework.type_name(asked),)
             fields["out"] = buffer(framework, "out", out, q, types, shapes[0], batched)

@@ -96,6 +96,20 @@ Tiling choose_tiling(const Problem& problem, const Kernels& kernels) {
   return tiling;
 }
 
+void clear_gaps(const Tensor& out, const Problem& problem, const Kernels& kernels) {
+  std::array<float, kMaxHeadDim> zeros{};
+  const Columns& to = out.front;
+  for (int32_t n = 0; n <= problem.sequences; ++n) {
+    const Span gap = gap_before(out.moved, n);
+    for (int32_t token = gap.begin; token < gap.end; ++token) {
+      for (int32_t head = 0; head < problem.heads; ++head) {
+        std::byte* row = to.row(0, token, head);
+        kernels.store({zeros.data(), 0}, nullptr, {&row, 1, to.dtype, to.dim, to.stride});
+      }
+    }
+  }
+}
+
 class ForwardPlan final : public PassPlan {
  public:
   ForwardPlan(const Problem& problem, const Kernels& kernels)
@@ -135,6 +149,7 @@ class ForwardPlan final : public PassPlan {
       return Arena(workspace_at<float>(arguments, scratch_ + worker * scratch_bytes_));
     };
     touch_pages(crew_, arguments, {{problem().out, arguments.out}});
+    if (is_present(problem().out_offsets)) clear_gaps(job.out, problem(), kernels_);
     const int32_t gang = choose_gang(arguments);
     // Calls visit(tile, splits), unless the tile belongs to the gang of an earlier head.
     const auto with_tile = [&](int64_t number, const auto& visit) {

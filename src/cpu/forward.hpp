@@ -24,7 +24,8 @@ struct Job {
   float* partials;  // If tasks share tiles: a Partial for each row and split.
   RowTerms* terms;  // If the weights are wanted: those of each row.
   Inputs inputs{extras.problem, extras.arguments};
-  Tensor out{{extras.problem.out, extras.arguments.out}};
+  Tensor out{.front = {extras.problem.out, extras.arguments.out},
+             .moved = extras.problem.moved(extras.arguments).out};
 };
 
 // One row's result over one split of its keys: these, and then the undivided output.

@@ -396,6 +396,8 @@ class Task {
         job_.terms[number_of(row)] = sum == 0 ? RowTerms{} : RowTerms{max, 1 / sum, 0};
       }
     }
+    // q's gaps are not those of an output with offsets of its own.
+    if (job_.out.moved.offsets != nullptr && queries_.tile().segment.is_gap()) return;
     out.store(kernels_, scratch_.o, rows, divisors + rows.begin);
   }
 

@@ -34,6 +34,7 @@ Inputs::Inputs(const Problem& p, const fulmen_arguments& a)
   q.tail_scale = reading.tail_scale;
   k.slot_scales = reading.k_scales;
   v.slot_scales = reading.v_scales;
+  v.moved = p.moved(a).values;
 }
 
 void find_dots(const Kernels& kernels, Product product, int32_t run) {
@@ -64,6 +65,8 @@ RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
         at = cache.find(segment.cached, segment.cached.slots.begin + keys.begin + i);
         end = std::min(end, i + cache.page_size - at.token);
       }
+      if (tensor.moved.offsets != nullptr)
+        at.token = tensor.moved.token(segment.sequence, keys.begin + i);
       for (; i < end; ++i) starts[i] = columns.row(at.page, at.token++, tile.kv_head);
     }
   };
@@ -78,10 +81,13 @@ RowList::RowList(const Tensor& tensor, const Tile& tile, Span keys)
 RowList::RowList(const Tensor& tensor, const QueryTile& queries, bool skip_blind)
     : tensor_(tensor), tile_(queries.tile()), queries_(&queries), count_(queries.count()) {
   const Segment& segment = queries.tile().segment;
+  const bool is_moved = tensor.moved.offsets != nullptr && !segment.is_gap();
+  const int32_t shift = is_moved ? tensor.moved.start(segment.sequence) - segment.first_query : 0;
   const auto find = [&](const Columns columns, Starts& starts) {
     for (int32_t i = 0; i < count_; ++i) {
       const bool skip = skip_blind && queries.keys_of(i).empty();
-      starts[i] = skip ? nullptr : columns.row(segment.batch, queries.token(i), queries.head(i));
+      starts[i] =
+          skip ? nullptr : columns.row(segment.batch, queries.token(i) + shift, queries.head(i));
     }
   };
   find(tensor.front, starts_);

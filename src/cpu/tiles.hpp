@@ -63,6 +63,7 @@ struct Tensor {
   Rates rates{};        // Of q and k.
   SlotScales slot_scales{};
   float tail_scale = 1;
+  Moved moved{};  // Of v and out.
 
   bool has_reading() const {
     return rates.data != nullptr || slot_scales.columns > 0 || tail_scale != 1;

@@ -12,6 +12,8 @@ int64_t count_segments(const Problem& problem) {
   return problem.has_gaps() ? 2 * int64_t{problem.sequences} + 1 : problem.batch;
 }
 
+}  // namespace
+
 Span gap_before(const Packing& packing, int32_t sequence) {
   if (packing.offsets == nullptr) {
     return {sequence == 0 ? packing.tokens : packing.length_of_entry(sequence - 1), packing.tokens};
@@ -19,8 +21,6 @@ Span gap_before(const Packing& packing, int32_t sequence) {
   return {sequence == 0 ? 0 : packing.tokens_of(sequence - 1).end,
           sequence == packing.sequences ? packing.tokens : packing.start(sequence)};
 }
-
-}  // namespace
 
 Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence) {
   const CachedKeys cached =

@@ -26,6 +26,9 @@ struct Segment {
   }
 };
 
+// `sequence` may be one past the last.
+Span gap_before(const Packing& packing, int32_t sequence);
+
 Segment segment_of(const Problem& problem, const fulmen_arguments& arguments, int32_t sequence);
 
 // The rows of a segment are its queries times the heads of one group, query by query. So the heads

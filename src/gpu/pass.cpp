@@ -154,7 +154,7 @@ void Pass::repack_and_attend(const fulmen_arguments& a, uint32_t* counter) const
   const int32_t* end =
       p.keys_end_at_offsets == 0 ? nullptr : a.k_offsets + p.sequences * p.k_offsets.strides[0];
   k_.copy_in(copy_kernels_, {a.k, a.k_tail, a.k_scales, p.key_packing(a), end}, a);
-  v_.copy_in(copy_kernels_, {a.v, nullptr, a.v_scales, p.key_packing(a), end}, a);
+  v_.copy_in(copy_kernels_, {a.v, nullptr, a.v_scales, p.value_packing(a), end}, a);
   if (p.is_backward()) copy_in_outputs(a);
   attend(a, counter);
   if (p.is_backward()) {
@@ -199,7 +199,7 @@ void Pass::name_outputs(const fulmen_arguments& a, TokenOutputs& of_queries,
     of_keys.rows[2] = Operand::callers(p.dv, a.dv);
     of_keys.heads = p.kv_heads;
   } else {
-    of_queries.rows[0] = Operand::callers(p.out, a.out);
+    if (!is_present(p.out_offsets)) of_queries.rows[0] = Operand::callers(p.out, a.out);
     of_queries.statistics = statistics(a);
   }
 }
@@ -222,10 +222,23 @@ void Pass::clear_uncovered(const fulmen_arguments& arguments) const {
   of_keys.ends_at_offsets = p.keys_end_at_offsets != 0;
   of_keys.status_bit = FULMEN_BAD_K_SEQUENCES;
   name_outputs(arguments, of_queries, of_keys);
-  // A warp for each token, as far as the grid goes.
-  const int64_t tokens = int64_t{p.batch} * greater(p.queries, of_keys.packing.tokens);
-  launch(clear_kernel_, utility_blocks(device_, lesser(tokens, kMaxExtent) * 32), arguments.stream,
-         &parameters);
+  launch_clearing(parameters, arguments.stream);
+  if (!p.has_moved_tensors()) return;
+
+  const auto [values, out] = p.moved(arguments);
+  of_queries.packing = out;
+  of_queries.rows[0] = Operand::callers(p.out, arguments.out);
+  of_queries.statistics = {};
+  of_keys.packing = values;
+  of_keys.longest = kMaxExtent;
+  launch_clearing(parameters, arguments.stream);
+}
+
+// A warp for each token, as far as the grid goes.
+void Pass::launch_clearing(const ClearParameters& p, void* stream) const {
+  const int64_t tokens =
+      int64_t{p.batch} * greater(p.sides[0].packing.tokens, p.sides[1].packing.tokens);
+  launch(clear_kernel_, utility_blocks(device_, lesser(tokens, kMaxExtent) * 32), stream, &p);
 }
 
 Geometry Pass::geometry(const fulmen_arguments& arguments) const {

@@ -101,7 +101,8 @@ class Pass : public Plan {
                     TokenOutputs& of_keys) const;
   void load_once(const DeviceScope& scope) const;
   void clear_uncovered(const fulmen_arguments& arguments) const;
-  bool tidies() const { return abilities_.tidies && has_work() && !problem().has_entry_lengths(); }
+  void launch_clearing(const ClearParameters& parameters, void* stream) const;
+  bool tidies() const { return abilities_.tidies && has_work(); }
   bool leaves_tokens_uncovered() const {
     return (problem().has_gaps() || !has_work()) && !tidies();
   }

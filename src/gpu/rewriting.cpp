@@ -186,7 +186,7 @@ class Rewriting final : public Plan {
       if (part.is_tail) to.rates.first_column -= static_cast<int32_t>(p.q.shape[kDim]);
     }
     to.queries = p.query_packing(a);
-    to.keys = p.key_packing(a);
+    to.keys = part.tensor == 'v' ? p.value_packing(a) : p.key_packing(a);
     to.cache = p.cache(a);
     return to;
   }

@@ -36,7 +36,7 @@ sums::Config config_of(const ScoreSum::Result& result, const Problem& p,
                        const DeviceProperties& device) {
   sums::Config config{element_of(p), p.is_backward(), Shape::kTile, features_of(p)};
   config.cached = p.has_cache();
-  config.features.sinks = config.features.wide = false;
+  config.features.sinks = config.features.wide = config.features.moved = false;
   if (!p.is_backward()) config.features.dropout = DropoutSource::kNone;
   if (result.layout == &fulmen_problem::drelative_bias) config.shape = Shape::kTable;
   if (result.layout == &fulmen_problem::dbias && can_hold_bias(config, p.bias)) {

@@ -85,9 +85,9 @@ void check_overlap(const Problem& problem, std::span<const Given> tensors,
   }
 }
 
-// `prefix` is that of the tensor's offsets and lengths.
+// `prefix` is that of the tensor's offsets and, unless it shares another's, of its lengths.
 void check_sequences(const char* prefix, const char* tensor, const Packing& packing,
-                     int32_t longest) {
+                     int32_t longest, const char* other = nullptr) {
   int32_t begin = 0;
   for (int32_t n = 0; n <= packing.sequences; ++n) {
     const int32_t end = packing.offsets[n * packing.offsets_stride];
@@ -102,8 +102,9 @@ void check_sequences(const char* prefix, const char* tensor, const Packing& pack
     if (n > 0 && packing.lengths != nullptr) {
       const int32_t length = packing.lengths[(n - 1) * packing.lengths_stride];
       if (length < 0 || length > end - begin) {
-        fail(kInvalid, prefix, "_lengths[", n - 1, "] is ", length, ", but must be from 0 to the ",
-             end - begin, " tokens between offsets ", begin, " and ", end, ".");
+        fail(kInvalid, other != nullptr ? other : prefix, "_lengths[", n - 1, "] is ", length,
+             ", but must be from 0 to the ", end - begin, " tokens between offsets ", begin,
+             " and ", end, " of ", tensor, ".");
       }
     }
     if (n > 0 && packing.tokens_of(n - 1).size() > longest) {
@@ -205,6 +206,11 @@ void check_arguments(const Problem& problem, const fulmen_arguments& a, bool for
     check_sequences("new", "new_k", problem.cache(a).added, kMaxExtent);
   if (problem.has_cache()) check_cache_lengths(problem, a);
   if (problem.has_cache() && !for_map) check_pages_and_positions(problem, a);
+  if (for_map) return;
+  const auto [values, out] = problem.moved(a);
+  if (values.offsets != nullptr) check_sequences("v", "v", values, kMaxExtent, "k");
+  if (values.offsets != nullptr && problem.has_cache()) check_room_for_values(problem, a);
+  if (out.offsets != nullptr) check_sequences("out", "out", out, kMaxExtent, "q");
 }
 
 }  // namespace

@@ -119,6 +119,8 @@ const std::array<TensorField, kTensorFields>& tensor_fields() {
       {FULMEN_FIELD(rotary_rates), "[pairs]", 1, kRead, kNone},
       {FULMEN_FIELD(k_slot_scales), kSlotAxes, 4, kRead, kNone},
       {FULMEN_FIELD(v_slot_scales), kSlotAxes, 4, kRead, kNone},
+      {FULMEN_FIELD(v_offsets), "[sequences + 1]", 1, kRead, kNone},
+      {FULMEN_FIELD(out_offsets), "[sequences + 1]", 1, kRead, kNone},
   }};
 #undef FULMEN_FIELD
   return kFields;

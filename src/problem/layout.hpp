@@ -44,7 +44,7 @@ struct TensorField {
   }
 };
 
-constexpr size_t kTensorFields = 57;
+constexpr size_t kTensorFields = 59;
 
 // Every layout of fulmen_problem, in its order.
 const std::array<TensorField, kTensorFields>& tensor_fields();

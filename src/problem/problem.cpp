@@ -97,7 +97,8 @@ void check_inputs(const fulmen_problem& p) {
     fail(kInvalid, "k has head dim ", k[kDim], ", but must have q's ", q[kDim], ".",
          shapes_as_read(p));
   }
-  if (v[kBatch] != k[kBatch] || v[kToken] != k[kToken] || v[kHead] != k[kHead]) {
+  const bool has_its_tokens = is_present(p.v_offsets) || v[kToken] == k[kToken];
+  if (v[kBatch] != k[kBatch] || !has_its_tokens || v[kHead] != k[kHead]) {
     fail(kInvalid, "v must have the same batch, tokens and heads as k.", shapes_as_read(p));
   }
   if (!is_multiple(q[kHead], k[kHead])) {
@@ -129,8 +130,10 @@ void check_results(const fulmen_problem& p) {
   const auto& q = p.q.shape;
   require("out", p.out, "attention");
   check_result_dtype("out", p.out, p);
-  expect_shape("out", p.out, std::array{q[kBatch], q[kToken], q[kHead], p.v.shape[kDim]},
+  const int64_t tokens = is_present(p.out_offsets) ? p.out.shape[kToken] : q[kToken];
+  expect_shape("out", p.out, std::array{q[kBatch], tokens, q[kHead], p.v.shape[kDim]},
                "q's batch, tokens and heads, and v's head dim");
+  check_extents("out", p.out, p);
   check_statistic("lse", p.lse, p);
   check_statistic("row_max", p.row_max, p);
   check_statistic("row_sum", p.row_sum, p);

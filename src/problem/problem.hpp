@@ -72,6 +72,7 @@ struct Problem : fulmen_problem {
   bool has_slot_scales() const { return is_present(k_slot_scales) || is_present(v_slot_scales); }
   // Whether q, k or v change on their way in, as common/reading.h describes.
   bool has_reading() const { return rotates_keys() || has_slot_scales() || tail_scale != 1; }
+  bool has_moved_tensors() const { return is_present(v_offsets) || is_present(out_offsets); }
   bool has_tails() const { return is_present(q_tail); }
   bool has_dropout() const { return dropout != 0; }
   // Whether the masks need a tile map. One range for each query, shared by all heads, does not.
@@ -91,6 +92,9 @@ struct Problem : fulmen_problem {
   Packing key_packing(const fulmen_arguments& a) const {
     return {a.k_offsets, a.k_lengths, k_offsets.strides[0], k_lengths.strides[0], sequences, keys};
   }
+  Packing value_packing(const fulmen_arguments& a) const {
+    return is_present(v_offsets) ? static_cast<Packing>(moved(a).values) : key_packing(a);
+  }
   // The host's form of extent_of(), for either packing.
   Extent extent_in(const Packing& packing, int32_t sequence) const {
     return is_packed() ? extent_of(true, packing, sequence)
@@ -106,6 +110,7 @@ struct Problem : fulmen_problem {
   ScoreTerms terms(const fulmen_arguments& a) const;
   Cache cache(const fulmen_arguments& a) const;
   Rotary rotary(const fulmen_arguments& a) const;
+  MovedTensors moved(const fulmen_arguments& a) const;
   Reading reading(const fulmen_arguments& a) const;
 
   // Throws unless the pointers fit the layouts and the device, and, where the host can read them,

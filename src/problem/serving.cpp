@@ -135,6 +135,35 @@ void check_alias(const Problem& p) {
   }
 }
 
+void check_moved(const char* name, const fulmen_layout& offsets, const fulmen_layout& tensor,
+                 int32_t usual_tokens, const Problem& p) {
+  require("q_offsets", p.q_offsets, name);
+  expect_offsets(name, offsets, p);
+  if (tensor.shape[kToken] == 0 && usual_tokens > 0) {
+    fail(kInvalid, name, " is present, but its tensor has no tokens.");
+  }
+}
+
+void check_moved_tensors(const Problem& p) {
+  if (is_present(p.out_offsets)) {
+    check_moved("out_offsets", p.out_offsets, p.out, p.queries, p);
+    require("q_lengths", p.q_lengths, "out_offsets");
+  }
+  if (!is_present(p.v_offsets)) return;
+  check_moved("v_offsets", p.v_offsets, p.v, p.keys, p);
+  if (!p.has_cache()) require("k_lengths", p.k_lengths, "v_offsets without a cache");
+  const std::array<std::pair<const char*, bool>, 5> obstacles{
+      {{"v_in_k", p.v_in_k != 0},
+       {"keys_end_at_offsets", p.keys_end_at_offsets != 0},
+       {"new_k", p.appends()},
+       {"a page_table of several columns", p.page_table.shape[1] > 1},
+       {"a cache that is rotated or scaled as it is read",
+        p.has_cache() && (p.rotates_keys() || p.has_slot_scales() || p.tail_scale != 0)}}};
+  for (const auto& [name, is_set] : obstacles) {
+    if (is_set) fail(FULMEN_UNSUPPORTED, "v_offsets does not go with ", name, ".");
+  }
+}
+
 void check_options(Problem& p) {
   if (!std::isfinite(p.out_scale) || (p.out_scale != 0 && p.is_backward())) {
     fail(kInvalid, "out_scale is ", p.out_scale,
@@ -218,6 +247,7 @@ void check_cache(Problem& p) {
 }
 
 void check_serving(Problem& p) {
+  check_moved_tensors(p);
   check_alias(p);
   check_append(p);
   check_rotary(p);
@@ -228,6 +258,17 @@ void check_cache_lengths(const Problem& p, const fulmen_arguments& a) {
   const Cache cache = p.cache(a);
   for (int32_t n = 0; n < p.sequences; ++n) {
     if (!cache.keys_of(n).is_valid) fail_lengths(p, cache, n);
+  }
+}
+
+void check_room_for_values(const Problem& p, const fulmen_arguments& a) {
+  const Cache cache = p.cache(a);
+  const Packing values = p.value_packing(a);
+  for (int32_t n = 0; n < p.sequences; ++n) {
+    const int32_t keys = cache.keys_of(n).slots.size();
+    if (values.tokens_of(n).size() >= keys) continue;
+    fail(kInvalid, "sequence ", n, " has ", keys, " keys, but v_offsets leave room for ",
+         values.tokens_of(n).size(), " values.");
   }
 }
 

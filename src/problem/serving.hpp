@@ -13,6 +13,7 @@ void check_serving(Problem& p);
 
 // These throw unless the values that the run will use are in range. They are on the host.
 void check_cache_lengths(const Problem& p, const fulmen_arguments& a);
+void check_room_for_values(const Problem& problem, const fulmen_arguments& arguments);
 void check_pages_and_positions(const Problem& p, const fulmen_arguments& a);
 
 }  // namespace fulmen

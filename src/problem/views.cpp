@@ -129,6 +129,18 @@ Rotary Problem::rotary(const fulmen_arguments& a) const {
           .same_position = rotary_same_position != 0};
 }
 
+MovedTensors Problem::moved(const fulmen_arguments& a) const {
+  const auto packing = [&](Packing like, const fulmen_layout& offsets, const int32_t* data,
+                           const fulmen_layout& of) {
+    like.offsets = data;
+    like.offsets_stride = offsets.strides[0];
+    like.tokens = static_cast<int32_t>(of.shape[kToken]);
+    return is_present(offsets) ? Moved{like} : Moved{};
+  };
+  return {packing(key_packing(a), v_offsets, a.v_offsets, v),
+          packing(query_packing(a), out_offsets, a.out_offsets, out)};
+}
+
 Reading Problem::reading(const fulmen_arguments& a) const {
   return {.rates = {.data = a.rotary_rates,
                     .stride = rotary_rates.strides[0],

@@ -1,13 +1,13 @@
 # The problems, the reference and the ways to run them, which other tests use too.
 add_library(conformance_support STATIC
   array.cpp attention.cpp cache.cpp case.cpp check.cpp features.cpp generator.cpp gpu.cpp
-  invariance.cpp number.cpp reading.cpp reference.cpp rows.cpp serving.cpp tensors.cpp
-  variants.cpp)
+  invariance.cpp moved.cpp number.cpp reading.cpp reference.cpp rows.cpp serving.cpp
+  tensors.cpp variants.cpp)
 # The reference takes most of the time to run. The rest is optimised less, to build sooner.
 set_source_files_properties(case.cpp check.cpp features.cpp generator.cpp invariance.cpp serving.cpp
   PROPERTIES COMPILE_OPTIONS -O0)
-set_source_files_properties(array.cpp attention.cpp cache.cpp gpu.cpp number.cpp reading.cpp
-  rows.cpp tensors.cpp variants.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(array.cpp attention.cpp cache.cpp gpu.cpp moved.cpp number.cpp
+  reading.cpp rows.cpp tensors.cpp variants.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_include_directories(conformance_support PUBLIC ..)
 target_compile_options(conformance_support PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
 target_include_directories(conformance_support PRIVATE

@@ -79,6 +79,8 @@ std::span<const Field> fields() {
       FIELD(rotary_rates, 1, kInput),
       FIELD(k_slot_scales, 4, kInput),
       FIELD(v_slot_scales, 4, kInput),
+      FIELD(v_offsets, 1, kInput),
+      FIELD(out_offsets, 1, kInput),
       FIELD(cache_lengths, 1, kMask),
       FIELD(cache_starts, 1, kMask),
       FIELD(page_offsets, 1, kMask),
@@ -144,7 +146,11 @@ fulmen_problem Attention::map_problem() const {
     p.v_in_k = 1;
   }
   p.out = out.layout();
-  // Only rotary_rates would allow that type.
+  // Only v_offsets and out_offsets would allow other tokens, and rotary_rates another type.
+  if (v_offsets.is_present()) p.v.shape[1] = p.k.shape[1];
+  if (out_offsets.is_present()) {
+    p.out = compact(out.dtype(), {c.batch, c.queries, c.heads, c.v_dim});
+  }
   if (!c.cache.is_present) p.k.dtype = p.v.dtype = p.q.dtype;
   p.page_table = page_table.layout(2);
   p.new_k = new_k.layout();

@@ -48,6 +48,7 @@ struct Attention {
   Array recent_mask, cache_lengths, cache_starts, page_table, page_offsets;
   Array new_k, new_k_tail, new_v, new_offsets, rotary_cos, rotary_sin, rotary_positions;
   Array rotary_rates, k_slot_scales, v_slot_scales;  // With v_in_k, the last is absent too.
+  Array v_offsets, out_offsets;                      // Only while run_moved() runs.
   std::vector<uint8_t> tile_map;
   int32_t status = 0;  // As a GPU left it, if the case has a fault.
 };

@@ -108,6 +108,7 @@ void print_serving(std::ostream& text, const Case& c) {
   if (c.free_multiprocessors != 0) text << ", " << c.free_multiprocessors << " SMs free";
   if (c.used_multiprocessors != 0) text << ", " << c.used_multiprocessors << " SMs used";
   if (c.out_scale != 0) text << ", out_scale " << c.out_scale;
+  text << (c.moves_v ? ", v moved" : "") << (c.moves_out ? ", out moved" : "");
   if (const ReadingForm& form = c.reading; form.is_present()) {
     text << ", rates of " << form.pairs << (c.rotary.interleaved ? " interleaved" : "")
          << " pairs from " << c.rotary.column << ", slot scales in " << form.k_groups << " and "

@@ -241,6 +241,8 @@ struct Case {
   CacheForm cache;
   RotaryForm rotary;
   ReadingForm reading;
+  bool moves_v = false;  // A run gives it offsets of its own, and so the next.
+  bool moves_out = false;
   bool batch_invariant = false;
   int free_multiprocessors = 0;
   int used_multiprocessors = 0;  // If not 0, all the others of a GPU are free.

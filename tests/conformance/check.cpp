@@ -5,6 +5,7 @@
 
 #include "conformance/cache.hpp"
 #include "conformance/invariance.hpp"
+#include "conformance/moved.hpp"
 #include "conformance/reference.hpp"
 #include "fulmen/fulmen.hpp"
 #include "problem/error.hpp"
@@ -39,7 +40,9 @@ std::vector<std::string> run_passes(Attention& attention, const RunPass& run_pas
   for (const fulmen_pass pass : {FULMEN_FORWARD, FULMEN_BACKWARD}) {
     if (pass == FULMEN_BACKWARD && !attention.c.has_backward()) break;
     const Attention before = attention;
-    kernels.push_back(run_pass(attention, pass));
+    const auto run = [&](Attention& a) { return run_pass(a, pass); };
+    const bool moves = attention.c.moves_v || attention.c.moves_out;
+    kernels.push_back(moves ? run_moved(attention, run) : run(attention));
     require_same_inputs(before, attention, pass);
   }
   return kernels;

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "conformance/features.hpp"
+#include "conformance/moved.hpp"
 #include "conformance/reading.hpp"
 #include "conformance/serving.hpp"
 
@@ -281,6 +282,7 @@ void draw_serving_options(Backend backend, Sizes sizes, const Variant& variant, 
     c.free_multiprocessors = sizes == Sizes::kGpu ? dice.pick({1, 8, 40}) : 1;
   }
   if (variant.reading != 0) draw_reading(dice, variant, c);
+  if (variant.moves) draw_moves(dice, c);
   if (!c.has_backward() && dice.one_in(3)) c.out_scale = dice.pick({-0.75F, 1.7F});
 }
 
@@ -290,6 +292,7 @@ Case draw_case(Backend backend, Sizes sizes, int number, uint32_t seed) {
   Dice dice(seed);
   Variant variant = vary(dice, backend, variants_of(backend).at(number));
   if (variant.has_lengths) variant[kPacked] = 0;
+  if (variant.moves) variant[kPacked] = 1;
   Case c{.dtype = variant.kind().is_fp32 ? FULMEN_FLOAT32
                   : variant[kHalf] != 0  ? FULMEN_FLOAT16
                                          : FULMEN_BFLOAT16,

@@ -122,6 +122,12 @@ Variant with_lengths(Variant variant) {
   return variant;
 }
 
+Variant with_moves(Variant variant) {
+  variant[kPacked] = 1;
+  variant.moves = true;
+  return variant;
+}
+
 // Every feature meets a cache of q's type and one of 8 bits.
 void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds,
                         std::array<int, 3> others) {
@@ -133,8 +139,8 @@ void add_cached_samples(std::vector<Variant>& variants, std::array<int, 3> kinds
   }
 }
 
-// Prefill and decoding in one packed batch. Then copies that are rotated or scaled, and
-// batches with lengths, which in fp32 go to the portable kernels.
+// Prefill and decoding in one packed batch. Then copies that are rotated or scaled, batches with
+// lengths, and moved tensors. In fp32 they go to the portable kernels.
 std::vector<Variant> mixed_variants() {
   return {cached(variant_with(1, {{kPacked, 1}}), kCacheOfQ),
           cached(variant_with(0, {{kPacked, 1}, {kHalf, 1}}), FULMEN_FLOAT8_E4M3),
@@ -148,7 +154,11 @@ std::vector<Variant> mixed_variants() {
           with_lengths(with_reading(variant_with(0, {{kDeterministic, 1}}))),
           with_lengths(variant_with(
               4, {{kMasks, kMapped}, {kBias, FULMEN_FLOAT32}, {kSinks, 1}, {kResults, 1}})),
-          with_lengths(variant_with(7, {{kDeterministic, 1}, {kMasks, kRanges}}))};
+          with_lengths(variant_with(7, {{kDeterministic, 1}, {kMasks, kRanges}})),
+          with_moves(cached(variant_with(1, {}), FULMEN_FLOAT8_E4M3)),
+          with_moves(with_reading(variant_with(1, {}))),
+          with_moves(variant_with(4, {})),
+          with_moves(cached(variant_with(4, {}), kCacheOfQ))};
 }
 
 // The sign of the scale makes another forward kernel and determinism another backward kernel, so
@@ -206,6 +216,7 @@ std::vector<Variant> hopper_variants() {
   for (const int like : {0, 1, 2, 3, 4, 5, 6, 7, 8, 111, 113}) {
     variants.push_back(with_lengths(variants.at(like)));
   }
+  for (const int like : {1, 3, 5, 7, 109}) variants.push_back(with_moves(variants.at(like)));
   return variants;
 }
 
@@ -253,6 +264,7 @@ std::vector<Variant> decode_variants() {
     }
   }
   for (const int like : {0, 6}) variants.push_back(with_lengths(variants.at(like)));
+  for (const int like : {0, 1, 6}) variants.push_back(with_moves(variants.at(like)));
   return variants;
 }
 
@@ -283,6 +295,7 @@ std::vector<Variant> cpu_variants() {
   for (const int like : {1, 19, 34, 37, 40, 46})
     variants.push_back(with_reading(variants.at(like)));
   for (const int like : {0, 8, 12, 19, 20, 46}) variants.push_back(with_lengths(variants.at(like)));
+  for (const int like : {0, 19, 45}) variants.push_back(with_moves(variants.at(like)));
   return variants;
 }
 
@@ -295,8 +308,8 @@ bool Variant::has_added_terms() const {
 }
 
 bool Variant::is_plain() const {
-  return !is_e4m3 && cache == 0 && reading == 0 && !has_lengths && at(kMasks) != kMapped &&
-         std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
+  return !is_e4m3 && cache == 0 && reading == 0 && !has_lengths && !moves &&
+         at(kMasks) != kMapped && std::count(begin() + kSoftcap, end(), 0) == kFactors - kSoftcap;
 }
 
 const std::vector<Variant>& variants_of(Backend backend) {

@@ -54,6 +54,7 @@ struct Variant : std::array<int, kFactors> {
   bool is_latent = false;    // Head dims 576 and 512, with v in k.
   int reading = 0;           // kRates, kSlotScales or kAnyReading. Forward only.
   bool has_lengths = false;  // Without offsets.
+  bool moves = false;        // v or out has offsets of its own. Forward only.
   // Only for the decode kernels: a sequence's queries times the heads of a group.
   struct Rows {
     int least = 0;

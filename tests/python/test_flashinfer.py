@@ -315,6 +315,39 @@ def test_offsets_count_elements_for_cudnn(device):
     r.check(*run(wrapper, r))
 
 
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, E4M3])
+@pytest.mark.parametrize("queries", [[1, 1], [3, 140]])
+def test_moved_values_and_outputs_are_used_in_place(monkeypatch, device, kv_dtype, queries):
+    r = Requests(device, queries, [200, 150], kv_dtype=kv_dtype)
+    v = torch.full((370, KV_HEADS, DIM), math.nan, device=device).to(kv_dtype)
+    v[5:205], v[220:] = r.v[:200], r.v[200:]
+    out = torch.full((9 + queries[1], HEADS, DIM), math.nan, dtype=r.q.dtype, device=device)
+    where = {"v_indptr": int32([5, 220, 370], device), "o_indptr": int32([0, 9, len(out)], device)}
+    wrapper, calls = planned(Ragged, r, causal=True, **where), record_calls(monkeypatch)
+
+    _, lse = wrapper.run(r.q, r.k, v, out=out, return_lse=True)
+
+    assert memory_of((calls[0]["v"], calls[0]["out"])) == memory_of((v, out))
+    r.check(torch.cat([out[: queries[0]], out[9:]]), lse, causal=True)
+    assert not out[queries[0] : 9].any()
+    assert torch.equal(make_fx(lambda q: wrapper.run(q, r.k, v))(r.q + 1)(r.q), out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, E4M3])
+def test_rotation_gives_the_core_the_callers_memory(monkeypatch, kind, device, kv_dtype):
+    r = Requests(device, [1, 1], [700, 9], kv_dtype=kv_dtype, dims=(128, 128), page_size=16)
+    wrapper = planned(kind, r, pos_encoding_mode="ROPE_LLAMA")
+    q, *rest = given = operands(wrapper, r)
+    calls = record_calls(monkeypatch)
+
+    results = wrapper.run(*given, return_lse=True)
+
+    k, v = rest if kind is Ragged else rest[0]
+    assert memory_of([calls[0][x] for x in "qkv"]) == memory_of((q, k, v))
+    r.check(*results, pos_encoding_mode="ROPE_LLAMA")
+
+
 @pytest.mark.parametrize("option", [{"fixed_split_size": 4}, {"disable_split_kv": True}])
 def test_a_fixed_split_makes_a_request_independent_of_its_batch(device, option):
     r = Requests(device, [1] * 9, [3000] + [5] * 8, page_size=16)
@@ -464,15 +497,17 @@ def test_latent_attention_without_a_rotary_part():
     r.check(*planned_latent(r).run(*given, return_lse=True), causal=True, sm_scale=0.07)
 
 
-def test_latent_attention_over_eight_bits(device):
+def test_latent_attention_over_eight_bits(monkeypatch, device):
     r, given = latent(device, kv_dtype=E4M3)
     wrapper, codes = planned_latent(r), r.k.float().cpu()
     by_token = 2.0 ** (torch.arange(75 * 4) % 3 - 1).view(75, 4)
     tokens = {"ckv_scale_arr": r.in_pages(by_token)}, by_token.repeat_interleave(128, 1)[:, None]
 
     for scales, factor in ({"ckv_scale": 1.0}, 1), ({"ckv_scale": 0.5}, 0.5), tokens:
+        calls = record_calls(monkeypatch)
         results = wrapper.run(*given, return_lse=True, kpe_scale=2.0, **scales)
 
+        assert memory_of([calls[0][x] for x in ("q", "q_tail", "k", "k_tail")]) == memory_of(given)
         r.v = codes[..., :512] * factor
         r.k = torch.cat([r.v, codes[..., 512:] * 2], -1)
         r.check(*results, causal=True, sm_scale=0.07)

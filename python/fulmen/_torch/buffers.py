@@ -20,7 +20,10 @@ def attention_with_buffers(fields: Fields, wanted: Wanted) -> tuple[Array, Array
     if not needs_dispatcher(tensors) and forward_ad._current_level < 0:
         return attend_into(fields, wanted.lse, wanted.out_dtype)
     given = fields.get("out"), fields.get("lse")
-    made = dispatch.attention({n: x for n, x in fields.items() if n not in ("out", "lse")}, wanted)
+    inputs = {name: x for name, x in fields.items() if name not in ("out", "lse")}
+    if "out_offsets" in fields:
+        inputs["out_tokens"] = fields["out"].shape[1]
+    made = dispatch.attention(inputs, wanted)
     for buffer, result in zip(given, made, strict=False):
         if buffer is not None:
             buffer.copy_(result)

@@ -22,12 +22,13 @@ def new_results(fields: Fields, wanted: Wanted, for_backward: bool) -> Results:
     q = fields["q"]
     batch, queries, heads, _ = q.shape
     with_lse, with_statistics, out_dtype, weights_shape, weights_dtype, placement = wanted
+    tokens = fields.get("out_tokens", 0) if "out_offsets" in fields else queries
     if placement.new_out is not None:
-        out = placement.new_out((batch, queries, heads, fields["v"].shape[3]), out_dtype or q.dtype)
+        out = placement.new_out((batch, tokens, heads, fields["v"].shape[3]), out_dtype or q.dtype)
     elif out_dtype is None:
-        out = q.new_empty(batch, queries, heads, fields["v"].shape[3])
+        out = q.new_empty(batch, tokens, heads, fields["v"].shape[3])
     else:
-        out = q.new_empty(batch, queries, heads, fields["v"].shape[3], dtype=out_dtype)
+        out = q.new_empty(batch, tokens, heads, fields["v"].shape[3], dtype=out_dtype)
     lse = row_max = row_sum = weights = None
     if with_lse:
         lse = q.new_empty(batch, heads, queries, dtype=torch.float32)
@@ -73,6 +74,7 @@ def report_writes(fields: Fields, buffers: Sequence[str] = ()) -> None:
 
 def _with_results(fields: Fields, results: Results) -> Fields:
     call = fields.copy()
+    call.pop("out_tokens", None)
     call["out"], call["lse"], call["row_max"], call["row_sum"], call["weights"] = results
     return call
 

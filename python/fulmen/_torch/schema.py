@@ -16,7 +16,7 @@ TENSORS = (
     *("dropout_seed", "dropout_mask", "q_tail", "k_tail"),
     *("q_scales", "k_scales", "v_scales", "dout_scales"),
     *("recent_mask", *CACHE, *NEW_PARTS, "rotary_cos", "rotary_sin", "rotary_positions"),
-    *("rotary_rates", "k_slot_scales", "v_slot_scales"),
+    *("rotary_rates", "k_slot_scales", "v_slot_scales", "v_offsets", "out_offsets"),
 )
 _INTEGERS = (
     *("deterministic", "block_queries", "block_keys", "alibi", "relative_center"),
@@ -25,6 +25,7 @@ _INTEGERS = (
     *("cache_format", "cache_counting", "batch_invariant", "free_multiprocessors"),
     *("rotary_column", "rotary_interleaved", "rotary_same_position"),
     *("dropout_first_query", "dropout_first_key", "dropout_heads_before", "dropout_heads_after"),
+    "out_tokens",  # Not a field of the core: the shape of an output with offsets of its own.
 )
 _NUMBERS = ("softcap", "bias_scale", "bias2_scale", "dropout", "out_scale", "tail_scale")
 

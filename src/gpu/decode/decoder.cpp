@@ -112,8 +112,8 @@ bool Decoder::suits_tma(const CacheRows& rows) const {
          (rows.k_tail.dim == 0 || rows.k.dim * config_.code_bytes() % kSlabBytes == 0);
 }
 
-TensorMap Decoder::map_of(const Rows& rows) const {
-  const auto extent = [&](Axis axis) { return static_cast<uint64_t>(problem_.k.shape[axis]); };
+TensorMap Decoder::map_of(const Rows& rows, const fulmen_layout& layout) const {
+  const auto extent = [&](Axis axis) { return static_cast<uint64_t>(layout.shape[axis]); };
   const auto bytes = [&](int64_t count) {
     return static_cast<uint64_t>(count * config_.code_bytes());
   };
@@ -156,16 +156,17 @@ void Decoder::launch(const Operands& operands, const fulmen_arguments& a, void* 
       .scale = p.scale,
       .wide = gpu::result_element_of(p) == Element::kFloat32,
       .alibi_square_root = p.alibi == FULMEN_ALIBI_SQRT,
-      .tidies = sharing_.most_queries == kEverySequence && !p.has_entry_lengths(),
+      .tidies = sharing_.most_queries == kEverySequence && can_tidy(p),
       .most_queries = p.most_queries,
       .most_keys = p.most_keys,
       .status = a.status,
       .recent = p.forms(a).recent,
       .terms = p.terms(a),
-      .k_map = has_maps ? map_of(rows.k) : TensorMap{},
-      .tail_map = has_maps && rows.k_tail.dim != 0 ? map_of(rows.k_tail) : TensorMap{},
-      .v_map = has_maps && !config_.latent ? map_of(rows.v) : TensorMap{},
-      .reading = p.reading(a)};
+      .k_map = has_maps ? map_of(rows.k, p.k) : TensorMap{},
+      .tail_map = has_maps && rows.k_tail.dim != 0 ? map_of(rows.k_tail, p.k) : TensorMap{},
+      .v_map = has_maps && !config_.latent ? map_of(rows.v, p.v) : TensorMap{},
+      .reading = p.reading(a),
+      .moved = p.moved(a)};
   gpu::launch(kernel_, sharing_.teams * sharing_.team_size.value, a.stream, &parameters);
 }
 

@@ -24,9 +24,13 @@ class Decoder {
     Statistics statistics;
   };
 
-  // With this for `most_queries` it is the only attention kernel. It then also clears the tokens of
-  // no sequence, and reports in the status word, unless the problem is a batch with lengths.
+  // With this for `most_queries` it is the only attention kernel. If it can, it then also clears
+  // the tokens of no sequence, and reports in the status word.
   static constexpr int32_t kEverySequence = INT32_MAX;
+
+  static bool can_tidy(const Problem& p) {
+    return !p.has_entry_lengths() && !p.has_moved_tensors();
+  }
 
   // It serves the sequences with at most `most_queries` queries. The problem outlives it.
   Decoder(const Problem& problem, const gpu::DeviceProperties& device, int32_t most_queries);
@@ -43,7 +47,7 @@ class Decoder {
  private:
   Cache cache(const fulmen_arguments& a) const;
   bool suits_tma(const CacheRows& rows) const;
-  TensorMap map_of(const Rows& rows) const;
+  TensorMap map_of(const Rows& rows, const fulmen_layout& layout) const;
 
   const Problem& problem_;
   Config config_;

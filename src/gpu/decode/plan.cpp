@@ -15,7 +15,8 @@ constexpr int64_t kMostRows = 1 << 30;
 class Forward final : public gpu::Pass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description, {.split_queries = true, .tidies = true, .unmapped = true}),
+      : Pass(description,
+             {.split_queries = true, .tidies = Decoder::can_tidy(description), .unmapped = true}),
         decoder_(problem(), device(), Decoder::kEverySequence),
         offset_(reserve({static_cast<int64_t>(decoder_.workspace_bytes())})) {}
 

@@ -57,6 +57,7 @@ Structure structure_of(const Problem& p) {
           p.softcap == 0 && !is_present(p.alibi_slopes) &&
               gpu::result_element_of(p) != Element::kFloat32,
           extra_of(p),
+          p.has_moved_tensors(),
           p.has_entry_lengths()};
 }
 
@@ -65,6 +66,7 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
   config.element = s.element;
   config.codes = s.codes;
   config.extra = s.extra;
+  config.moved = s.moved;
   config.lengths = s.lengths;
   config.tma = device.major == 9;
   config.latent = s.dim > kWidestHead;
@@ -103,7 +105,8 @@ gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
   return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
                  kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
                  "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : "",
-                 kExtras[static_cast<size_t>(c.extra)], c.lengths ? "-lengths" : ""),
+                 kExtras[static_cast<size_t>(c.extra)], c.moved ? "-moved" : "",
+                 c.lengths ? "-lengths" : ""),
           concat(gpu::preamble_of(c.lengths),
                  "#include \"decode/parameters.h\"\n"
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
@@ -111,7 +114,7 @@ gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
                  ", .latent = ", c.latent, ", .tma = ", c.tma, ", .wgmma = ", c.wgmma,
                  ", .lean = ", c.lean, ", .extra = fulmen::decode::Extra{",
-                 static_cast<int>(c.extra), "}, .bands = ", c.bands,
+                 static_cast<int>(c.extra), "}, .moved = ", c.moved, ", .bands = ", c.bands,
                  ", .key_slices = ", c.key_slices, ", .key_tile = ", c.key_tile,
                  ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
                  "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
@@ -144,7 +147,7 @@ std::vector<Config> sample_extra_configs(const gpu::DeviceProperties& device) {
           config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 16, false, kSlotScales}, device),
           config_of({kFloat16, Codes::kE4m3, kWidestHead, 32, false, kRotation}, device),
           config_of({kFloat16, Codes::kE5m2, kWidestHead, 32, false, kSlotScales}, device),
-          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 64, false, kTailScale}, device)};
+          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 64, false, kTailScale, true}, device)};
 }
 
 }  // namespace fulmen::decode

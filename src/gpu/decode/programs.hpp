@@ -24,6 +24,7 @@ struct Structure {
   int rows;  // That share a head of k in the usual sequence.
   bool lean = false;
   Extra extra = Extra::kNone;
+  bool moved = false;
   bool lengths = false;
 };
 

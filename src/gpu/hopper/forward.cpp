@@ -85,6 +85,7 @@ class Forward final : public gpu::ForwardPass {
   int box_rows() const {
     const Problem& p = problem();
     if (config_.cache == CacheKind::kEightBit || k().is_split()) return 0;
+    if (p.has_cache() && is_present(p.v_offsets)) return 0;
     if (!is_present(p.page_table)) return config_.key_tile;
     const auto rows = static_cast<int>(std::gcd<int64_t>(p.k.shape[kToken], config_.key_tile));
     return rows % 8 == 0 ? rows : 0;
@@ -117,7 +118,8 @@ class Forward final : public gpu::ForwardPass {
         .v_scales = {},
         .relays = {},
         .cached = cache_parameters(a),
-        .boxes = {rows, page_size_}};
+        .boxes = {rows, page_size_},
+        .moved = problem().moved(a)};
     parameters.adds_exactly = scales_exactly_ && parameters.features.terms.biases[0].scale == 1;
     if (config_.eight_bit) {
       const Problem& p = problem();

@@ -362,6 +362,7 @@ std::vector<gpu::Program> sample_programs(bool whole) {
            {kBf16, {128, 64}, false, false, ending, false, true, false},
            {kBf16, {256, 128}, true, false, {}, false, true, true},
            {kBf16, {128, 128}, true, true, ending, false, true, false},
+           {kBf16, {128, 128}, true, false, {.moved = true}, false, false, false},
            {kBf16, {256, 256}, true, true, {}, false, false, true},
            {kBf16, {512, 256}, false, false, {}, false, false, true},
            {kBf16, {512, 256}, true, false, mapped, false, false, true}}) {

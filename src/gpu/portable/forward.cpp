@@ -49,7 +49,8 @@ class Forward final : public gpu::ForwardPass {
                                        .scale_in_exponent = is_fused ? scale : 1.0F,
                                        .features = feature_parameters(a),
                                        .cached = cache_parameters(a),
-                                       .items = items_};
+                                       .items = items_,
+                                       .moved = problem().moved(a)};
     gpu::launch(kernel_, grid_of(config_, items_, multiprocessors()), a.stream, &parameters);
   }
 

@@ -215,6 +215,38 @@ TEST(Serving, ScalesOfSlotsAndOfTheTailAreChecked) {
               Refuses("must be the first groups of k_slot_scales"));
 }
 
+TEST(Serving, OffsetsOfVAndOfOutAreChecked) {
+  const fulmen_layout offsets = compact(kInt, {3});
+  Problem p = packed_problem();
+  EXPECT_THAT(planning(forward_problem(), &P::v_offsets, offsets), Refuses("q_offsets is absent"));
+  EXPECT_THAT(planning(p, &P::v_offsets, offsets), Refuses("k_lengths is absent"));
+  EXPECT_THAT(planning(p, &P::out_offsets, offsets), Refuses("q_lengths is absent"));
+  p.q_lengths = p.k_lengths = compact(kInt, {2});
+  p.v_offsets = p.out_offsets = offsets;
+  EXPECT_THAT(planning(p, &P::v, compact(kFloat, {1, 0, 2, 16})), Refuses("has no tokens"));
+  EXPECT_THAT(planning(p, &P::out_offsets, p.q_lengths), Refuses("must have shape [3]"));
+  EXPECT_THAT(planning(p, &P::v_in_k, 1), Refuses("not go with v_in_k", FULMEN_UNSUPPORTED));
+
+  // Keys 0 and 1, then key 2, get the values 3 and 4, then 7.
+  Ramp ramp(p);
+  const std::array<int32_t, 3> usual{0, 2, 3};
+  const std::array<int32_t, 2> lengths{2, 1};
+  std::array<int32_t, 3> of_v{2, 6, 7};
+  const std::array<int32_t, 3> of_out{1, 4, 5};
+  Arguments& a = ramp.arguments;
+  a.q_offsets = a.k_offsets = usual.data();
+  a.q_lengths = a.k_lengths = lengths.data();
+  a.v_offsets = of_v.data();
+  a.out_offsets = of_out.data();
+  ramp.run();
+  const auto token = [&](size_t n) { return ramp.out[n * 4 * 16]; };
+  EXPECT_THAT((std::array{token(0), token(1), token(2), token(3), token(4)}),
+              ElementsAre(0, 3.5F, 3.5F, 0, 7));
+  of_v[1] = 3;
+  EXPECT_THAT([&] { ramp.run(); },
+              Refuses("k_lengths[0] is 2, but must be from 0 to the 1 tokens"));
+}
+
 TEST(Serving, MasksAndOptionsAreChecked) {
   const Problem p = forward_problem();
   EXPECT_NO_THROW(planning(p, &P::recent_mask, compact(FULMEN_BIT, {2, 1, 5, 99}))());

@@ -69,7 +69,9 @@ inline constexpr std::array kTensors{&fulmen_problem::q,
                                      &fulmen_problem::rotary_positions,
                                      &fulmen_problem::rotary_rates,
                                      &fulmen_problem::k_slot_scales,
-                                     &fulmen_problem::v_slot_scales};
+                                     &fulmen_problem::v_slot_scales,
+                                     &fulmen_problem::v_offsets,
+                                     &fulmen_problem::out_offsets};
 constexpr size_t kPlainTensors = 17;  // They come first.
 
 char* pointer_of(const fulmen_arguments& arguments, size_t tensor);

@@ -26,6 +26,9 @@ class Batch:
     q_lengths: Tensor | None = None
     queries: int = 1
     """Of every request, without `q_offsets`."""
+    v_offsets: Tensor | None = None
+    """With `k_lengths`, if values do not lie as keys do. The next is for the output."""
+    out_offsets: Tensor | None = None
 
     @property
     def requests(self) -> int:
@@ -81,15 +84,3 @@ def locate(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     positions = torch.arange(count, dtype=offsets.dtype, device=offsets.device)
     request = torch.searchsorted(offsets[1:-1].contiguous(), positions, right=True)
     return request, positions - offsets[request]
-
-
-def take(rows: Tensor, indices: Tensor) -> Tensor:
-    # Not every device indexes 8-bit floats.
-    raw = rows.view(torch.uint8) if rows.element_size() == 1 else rows
-    return raw.index_select(0, indices).view(rows.dtype)
-
-
-def repack(rows: Tensor, offsets: Tensor, new_offsets: Tensor, count: int) -> Tensor:
-    """Return `count` rows, in which each request starts at its new offset."""
-    request, position = locate(new_offsets, count)
-    return take(rows, (offsets[request] + position).clamp(0, rows.shape[0] - 1))

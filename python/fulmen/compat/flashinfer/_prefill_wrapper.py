@@ -52,5 +52,7 @@ class PrefillWrapper(Wrapper):
             page_size,
             q_offsets=held["q_offsets"],
             q_lengths=held.get("q_lengths"),
+            v_offsets=held.get("v_offsets"),
+            out_offsets=held.get("out_offsets"),
         )
         self._step = Step(shapes, scoring, batch, queries.end, batch_invariant, blocks)

@@ -20,7 +20,6 @@ from fulmen.compat.flashinfer._arguments import (
     shapes_of,
     tensor,
 )
-from fulmen.compat.flashinfer._batch import repack
 from fulmen.compat.flashinfer._lengths import Side, packed, read_lengths
 from fulmen.compat.flashinfer._prefill_wrapper import PrefillWrapper
 from fulmen.compat.flashinfer._wrapper import scales_of
@@ -110,8 +109,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
         self._plan(
             shapes,
             scoring,
-            queries,
-            keys,
+            queries if results is queries else _with_lengths(queries),
+            keys if values is keys else _with_lengths(keys),
             masks=(custom_mask, packed_custom_mask),
             longest_keys=max_sequence_kv,
             batch_invariant=is_batch_invariant(fixed_split_size, disable_split_kv),
@@ -139,21 +138,14 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
     ) -> Any:
         """Return (tokens, heads, head_dim_vo), and with `return_lse` the LSE, to base 2."""
         refuse("NVFP4 caches", kv_cache_sf=kv_cache_sf)
-        step, held = self._planned(), self._buffers.held
+        step = self._planned()
         scales = scales_of(
             step, args, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, o_scale=o_scale
         )
         k, v = self._tokens_first("k", k, self._ends[0]), self._tokens_first("v", v, self._ends[1])
-        if "v_offsets" in held:
-            v = repack(v, held["v_offsets"], held["k_offsets"], len(k))
-        is_moved = "out_offsets" in held
-        result, lse = step.results(tensor("q", q), None if is_moved else out, lse, return_lse)
-        if is_moved and out is not None:
-            expect("out", out, (self._ends[2], *result.shape[1:]), result.dtype)
+        out_rows = None if step.batch.out_offsets is None else self._ends[2]
+        result, lse = step.results(tensor("q", q), out, lse, return_lse, out_rows)
         step.run(q, k, v, scales, None, result, lse)
-        if is_moved:
-            result = repack(result, held["q_offsets"], held["out_offsets"], self._ends[2])
-            result = result if out is None else out.copy_(result)
         return (result, lse) if return_lse else result
 
     def forward(
@@ -193,6 +185,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
                 f"offsets end at {end}."
             )
         return rows
+
+
+def _with_lengths(side: Side) -> Side:
+    return side._replace(lengths=torch.from_numpy(side.counts))
 
 
 def _moved(name: str, offsets: Tensor | None, usual: Side, unit: int) -> Side:

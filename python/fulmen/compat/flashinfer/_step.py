@@ -55,18 +55,24 @@ class Step:
             zero(device)
 
     def results(
-        self, q: Tensor, out: Tensor | None, lse: Tensor | None, return_lse: bool
+        self,
+        q: Tensor,
+        out: Tensor | None,
+        lse: Tensor | None,
+        return_lse: bool,
+        out_rows: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Check the caller's buffers, and make those that are missing."""
-        shape = q.shape[0], self.shapes.heads, self.shapes.v_dim
+        rows = q.shape[0], self.shapes.heads
+        shape = rows[0] if out_rows is None else out_rows, rows[1], self.shapes.v_dim
         if out is None:
             out = q.new_empty(shape, dtype=self.shapes.out_dtype)
         else:
             expect("out", out, shape, self.shapes.out_dtype)
         if lse is not None:
-            expect("lse", lse, shape[:2], torch.float32)
+            expect("lse", lse, rows, torch.float32)
         elif return_lse:
-            lse = q.new_empty(shape[:2], dtype=torch.float32)
+            lse = q.new_empty(rows, dtype=torch.float32)
         return out, lse
 
     def run(
@@ -168,7 +174,8 @@ class Step:
         scale = self.shapes.qk_dim**-0.5 if scoring.scale is None else scoring.scale
         options["scale"], options["softcap"] = scales.scores * scale, scoring.softcap
         options["batch_invariant"] = self.batch_invariant
-        private: Fields = {}
+        moved = {"v_offsets": batch.v_offsets, "out_offsets": batch.out_offsets}
+        private: Fields = {name: x for name, x in moved.items() if x is not None}
         if scales.out != 1 and abs(scales.out) >= _LEAST_SCALE:
             private["out_scale"] = scales.out
         if scales.tail != 1:
