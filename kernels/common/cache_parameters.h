@@ -17,9 +17,9 @@ struct CacheParameters {
   int32_t short_queries;  // A sequence with no more is left to the decode kernel.
 };
 
-// For the entries of a batch. LongSequences leaves out those that are packed.
+// For the entries of a batch with lengths. LongSequences leaves out those that are packed.
 FULMEN_INLINE bool is_left_to_decode(const CacheParameters& p, const Extent& queries) {
-  return kHasLengths && queries.length <= p.short_queries;
+  return queries.length <= p.short_queries;
 }
 
 }  // namespace fulmen

@@ -30,13 +30,9 @@ FULMEN_INLINE void clear_token(const TokenOutputs& outputs, int32_t batch, int32
   }
 }
 
-FULMEN_INLINE bool fits(const TokenOutputs& side, int32_t sequence) {
-  const Packing& packing = side.packing;
-  if constexpr (kHasLengths) {
-    return !packing.lengths ||
-           packing.length_of_entry(sequence) == packing.lengths[sequence * packing.lengths_stride];
-  }
-  return packing.is_valid(sequence) && packing.tokens_of(sequence).size() <= side.longest;
+FULMEN_INLINE bool is_bad_entry(const Packing& packing, int32_t entry) {
+  return packing.lengths &&
+         packing.length_of_entry(entry) != packing.lengths[entry * packing.lengths_stride];
 }
 
 // `index` counts the tokens of all batch entries.
@@ -53,7 +49,12 @@ extern "C" __global__ __launch_bounds__(kUtilityThreads, 4) void fulmen_clear_un
   for (const TokenOutputs& side : p.sides) {
     const Packing& packing = side.packing;
     for (int64_t n = thread_in_grid(); p.status && n < packing.sequences; n += threads_in_grid()) {
-      if (!fits(side, static_cast<int32_t>(n))) ptx::set_bits(p.status, side.status_bit);
+      const auto sequence = static_cast<int32_t>(n);
+      if constexpr (kHasLengths) {
+        if (is_bad_entry(packing, sequence)) ptx::set_bits(p.status, side.status_bit);
+      } else if (!packing.is_valid(sequence) || packing.tokens_of(sequence).size() > side.longest) {
+        ptx::set_bits(p.status, side.status_bit);
+      }
     }
     const int32_t end = side.ends_at_offsets ? packing.start(packing.sequences) : packing.tokens;
     const int64_t tokens = side.heads == 0 ? 0 : int64_t{p.batch} * end;

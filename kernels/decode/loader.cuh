@@ -99,7 +99,6 @@ class Loader {
     CacheSlot at;
     int first_lane;
     int32_t head;
-    int32_t value_shift;  // From a key's token to its value's.
   };
   struct Pages {
     int32_t words[kWords];
@@ -128,12 +127,10 @@ class Loader {
     Pages ahead = look_up(keys, slot, end);
     if (warp_ == 0) announce(piece, place());
     if (kConfig.wgmma) load_queries(piece);
-    const Moved& values = p_.moved.values;
-    const int32_t value_shift =
-        kConfig.moved && values.offsets ? values.start(piece.sequence) - keys.slots.begin : 0;
     Pages pages{};
     const int32_t tiles = ptx::uniform(tiles_of(piece.keys));
     const int32_t boxed_tiles = kConfig.tma ? ptx::uniform(piece.boxed_tiles) : 0;
+    if constexpr (kConfig.moved) find_values(piece.sequence, keys);
     ROLLED
     for (int32_t tile = 0; tile < tiles; ++tile, slot += kKeyTile) {
       if (tile % kBatchTiles == 0) {
@@ -144,7 +141,7 @@ class Loader {
       }
       const int32_t own_slot = slot + warp_ * kWarpKeys + opaque_lane() % kWarpKeys;
       const Keys own{slot_of(pages.words[0], own_slot), tile % kWordTiles * kWarpKeys,
-                     piece.kv_head, value_shift};
+                     piece.kv_head};
       const KeyScales scales = kHasSlotScales ? read_scales(own, end - slot) : KeyScales{};
       if (tile >= boxed_tiles) {
         copy_rows(own, end - slot);
@@ -167,6 +164,17 @@ class Loader {
       // Few rows can follow the first tile, which gets the memory going sooner.
       if (!kConfig.wgmma && tile == 0) load_queries(piece);
     }
+  }
+
+  FULMEN_INLINE void find_values(int32_t sequence, const CachedKeys& keys) {
+    const Moved& values = p_.moved.values;
+    if (values.offsets) value_shift_ = values.start(sequence) - keys.slots.begin;
+  }
+
+  // The token that holds the value of the key in that one.
+  FULMEN_INLINE int32_t value_token(int32_t token) const {
+    const Moved& values = p_.moved.values;
+    return values.offsets ? lesser(token + value_shift_, values.tokens - 1) : token;
   }
 
   // These two do what Cache::find() does, a step at a time.
@@ -234,10 +242,7 @@ class Loader {
     const int lane = opaque_lane();
     const auto [page, token, is_valid] = own.at;
     const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, page, token, own.head);
-    const Moved& values = p_.moved.values;
-    const int32_t value = kConfig.moved && values.offsets
-                              ? lesser(token + own.value_shift, values.tokens - 1)
-                              : token;
+    const int32_t value = kConfig.moved ? value_token(token) : token;
     [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, value, own.head),
                                     p_.kv.v.dim * kBytes};
     const Stage& stage = stages_.claim();
@@ -287,7 +292,7 @@ class Loader {
         if (!ptx::elect()) continue;
         for_each_slab([&](int slab, const TensorMap& map, int column) {
           if (Span{kLateSlabs}.contains(slab) != kLate) return;
-          const int32_t row = slab >= kKeySlabs ? token + own.value_shift : token;
+          const int32_t row = kConfig.moved && slab >= kKeySlabs ? value_token(token) : token;
           ptx::load_box(stage.slabs[slab][warp_ * kWarpKeys + key], map,
                         ptx::Coordinates<4>{{column, row, own.head, page}}, full,
                         p_.sharing.parts.value == 1);
@@ -314,6 +319,7 @@ class Loader {
   Ring<QueryTile, kConfig.query_stages> queries_;
   Ring<Piece, kPieceStages> pieces_;
   int warp_;
+  int32_t value_shift_ = 0;
 };
 
 }  // namespace fulmen::decode

@@ -121,19 +121,20 @@ FULMEN_INLINE void write_blind_rows(const ForwardParameters& p, const Item& item
   constexpr int kLanes = lesser(kConfig.v_dim * kBytes / 16, 32);  // That share a row.
   const int lane = opaque_lane();
   const int32_t first = item.queries.start + item.first_query;
-  const Extent out = item.out_or(item.queries);
+  const Extent& out = item.out_or(item.queries);
+  const int32_t first_out = out.start + item.first_query;
   const int64_t step = p.out.token_stride * kBytes * (32 / kLanes);
   const int end = lesser(item.first_column() + kConfig.v_dim, p.out.dim);
   ROLLED
   for (int column = item.first_column() + lane % kLanes * 16 / kBytes; column < end;
        column += kLanes * 16 / kBytes) {
-    const int32_t token = out.start + item.first_query + lane / kLanes;
-    const int rows = kFeatures.moved ? lesser(item.rows, out.length - item.first_query) : item.rows;
+    const int32_t token = first_out + lane / kLanes;
     auto* to = reinterpret_cast<char*>(
                    kFeatures.wide
                        ? static_cast<void*>(p.out.at<float>(item.queries.batch, token, item.head))
                        : p.out.at(item.queries.batch, token, item.head)) +
                column * kBytes;
+    const int rows = kFeatures.moved ? lesser(item.rows, out.length - item.first_query) : item.rows;
 #pragma unroll 4
     for (int left = rows - lane / kLanes; left > 0; left -= 32 / kLanes, to += step) {
       *reinterpret_cast<uint4*>(to) = {};
@@ -207,7 +208,8 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
       if (kPacked) return place_of_slot(true, p.geometry.queries, batch, slot, kQueryTile);
       const int end = (slot + 1) * kQueryTile - p.lead;
       const Extent extent = extent_of(false, p.geometry.queries, batch);
-      if (is_left_to_decode(p.cached, extent)) return TilePlace{batch, extent, {0, 0}};
+      if (kHasLengths && is_left_to_decode(p.cached, extent))
+        return TilePlace{batch, extent, {0, 0}};
       return TilePlace{batch, extent, intersect({end - kQueryTile, end}, {0, extent.length})};
     });
   }

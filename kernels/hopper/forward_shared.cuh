@@ -47,8 +47,8 @@ struct MaskRows<true> {
 template <bool kPresent>
 struct MovedExtents {
   FULMEN_INLINE void find_moved(const auto&... /*unused*/) {}
-  FULMEN_INLINE Extent values_or(Extent keys) const { return keys; }
-  FULMEN_INLINE Extent out_or(Extent queries) const { return queries; }
+  FULMEN_INLINE const Extent& values_or(const Extent& keys) const { return keys; }
+  FULMEN_INLINE const Extent& out_or(const Extent& queries) const { return queries; }
 };
 template <>
 struct MovedExtents<true> {
@@ -60,8 +60,8 @@ struct MovedExtents<true> {
     values = moved.values.extent(sequence, keys);
     out = moved.out.extent(sequence, queries);
   }
-  FULMEN_INLINE Extent values_or(Extent /*keys*/) const { return values; }
-  FULMEN_INLINE Extent out_or(Extent /*queries*/) const { return out; }
+  FULMEN_INLINE const Extent& values_or(const Extent& /*keys*/) const { return values; }
+  FULMEN_INLINE const Extent& out_or(const Extent& /*queries*/) const { return out; }
 };
 
 // Where one of an item's statistics goes. `first` is null if it is not wanted.

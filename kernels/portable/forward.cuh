@@ -62,7 +62,8 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, uint32_t number, Item& 
           ? LongSequences<kQueryTile>(geometry.queries, p.cached.short_queries).place_of(slot)
           : place_of_slot(!kCached && is_packed(geometry), geometry.queries,
                           job.unit / geometry.heads, slot, kQueryTile);
-  if (tile.tokens.empty() || is_left_to_decode(p.cached, tile.extent)) return false;
+  if (tile.tokens.empty()) return false;
+  if (kHasLengths && is_left_to_decode(p.cached, tile.extent)) return false;
 
   item.queries = tile.extent;
   const Extent keys = kCached ? extent_of(p.cached.cache.keys_of(tile.sequence), tile.sequence)
@@ -72,7 +73,8 @@ FULMEN_INLINE bool find_item(const ForwardParameters& p, uint32_t number, Item& 
   item.first_query = tile.tokens.begin;
   item.first_column = static_cast<int>(number % slices) * kConfig.v_dim;
   item.k = Window<kElement>::of(p.k, keys, item.head / geometry.group);
-  const Extent values = kFeatures.moved ? p.moved.values.extent(tile.sequence, keys) : keys;
+  Extent values = keys;
+  if constexpr (kFeatures.moved) values = p.moved.values.extent(tile.sequence, keys);
   item.v = Window<kElement>::of(p.v, values, item.head / geometry.group).from(0, item.first_column);
   const Reach reach = reach_of(has_ranges(geometry), geometry, item.band, tile.extent, tile.tokens);
   item.reach = reach.any.empty() ? Span{0, 0} : reach.any;
@@ -269,10 +271,11 @@ class Attender {
 
   FULMEN_INLINE void write_output() {
     const Item& item = shared_.item;
-    const auto out = Window<kResult>::of(
-        p_.out,
-        kFeatures.moved ? p_.moved.out.extent(shared_.head.sequence, item.queries) : item.queries,
-        item.head);
+    auto out = Window<kResult>::of(p_.out, item.queries, item.head);
+    if constexpr (kFeatures.moved) {
+      out = Window<kResult>::of(p_.out, p_.moved.out.extent(shared_.head.sequence, item.queries),
+                                item.head);
+    }
     UNROLLED
     for (int band = 0; band < kBands; ++band) {
       const int first_query = item.first_query + warp_row_ + band * kBandRows;

@@ -89,7 +89,8 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
     // The warps of a latent band share its columns instead of its keys.
     const int slices = config.latent ? 1 : sharers / config.bands;
     // A warp that holds many columns has few registers left for scores.
-    const int most_keys = config.v_dim < kMostWarpColumns ? 128 : 32 * slices;
+    const int warp_keys = s.extra == Extra::kRotation ? 16 : 32;
+    const int most_keys = config.v_dim < kMostWarpColumns ? 128 : warp_keys * slices;
     for (config.key_tile = most_keys; config.key_tile >= kBandRows; config.key_tile /= 2) {
       config.key_slices = lesser(slices, config.key_tile / kBandRows);
       if (config.stage_bytes() <= kStageBytes && fit(config, device)) return config;
