@@ -45,7 +45,8 @@ class Worker {
     o_.clear();
     const float k_scale = kRotates ? p_.kv.k_scales.at(piece.sequence, piece.kv_head) : 1.0F;
     QueryTile& q = queries_.acquire();
-    if constexpr (kConfig.extra != Extra::kNone) adjust_queries(p_, piece, shared_.extras, q);
+    if constexpr (kRotates) rotate_queries(p_, piece, shared_.extras, q);
+    if constexpr (kHasSlotScales || kConfig.extra == Extra::kTailScale) scale_tails(p_, piece, q);
     int32_t key = piece.keys.begin + slice_ * kSliceKeys;
     ROLLED
     for (int32_t left = ptx::uniform(tiles_of(piece.keys)); left > 0; --left, key += kKeyTile) {

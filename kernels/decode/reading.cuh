@@ -2,39 +2,56 @@
 // and rotate K in registers, on its way into the product.
 #pragma once
 
-#include "common/numbers.cuh"
 #include "decode/products.cuh"
 
 namespace fulmen::decode {
 
-// All workers call these two. The first is ahead of the barrier at which they start.
-FULMEN_INLINE void fetch_rates(const Rates& rates, Extras& extras) {
-  static_assert(kConfig.rates() <= kWorkerThreads);
-  const int pair = static_cast<int>(threadIdx.x) - kLoaderThreads;
-  if (pair < rates.pairs) extras.rates[pair] = rates.of(pair);
+FULMEN_INLINE int worker_index() { return static_cast<int>(threadIdx.x) - kLoaderThreads; }
+
+FULMEN_INLINE uint32_t* words_of(QueryTile& q, int row, int chunk) {
+  return reinterpret_cast<uint32_t*>(const_cast<QueryTile::Chunk*>(&q.at(row, chunk)));
 }
 
-FULMEN_INLINE void adjust_queries(const Parameters& p, const Piece& piece, const Extras& extras,
+// All workers call the next three. This one is ahead of the barrier at which they start.
+FULMEN_INLINE void fetch_rates(const Rates& rates, Extras& extras) {
+  static_assert(kConfig.rates() <= kWorkerThreads);
+  if (const int pair = worker_index(); pair < rates.pairs) extras.rates[pair] = rates.of(pair);
+}
+
+FULMEN_INLINE void rotate_queries(const Parameters& p, const Piece& piece, const Extras& extras,
                                   QueryTile& q) {
-  const int width = kRotates ? p.reading.rates.pairs : p.kv.k_tail.dim;
+  const int words = p.reading.rates.pairs / 2;
   ROLLED
-  for (int i = static_cast<int>(threadIdx.x) - kLoaderThreads; i < piece.rows * width;
-       i += kWorkerThreads) {
-    const int row = i / width;
-    const auto at = [&](int column) {
-      return const_cast<uint16_t*>(&q.at(row, column / 8).x[column % 8]);
-    };
-    const auto read = [&](int column) { return load_as(kElement, at(column), 0); };
-    const auto write = [&](int column, float x) { store_as(kElement, at(column), 0, x); };
-    const int n = i % width;
-    if constexpr (kRotates) {
-      const int32_t position = piece.row(p, row).query + piece.key_count - piece.queries.length;
-      float a = read(n);
-      float b = read(n + width);
-      Turn::by(phase_of(extras.rates[n], position)).apply(a, b);
-      write(n, a), write(n + width, b);
-    } else {
-      write(p.kv.k.dim + n, read(p.kv.k.dim + n) * p.reading.tail_scale);
+  for (int i = worker_index(); i < piece.rows * words; i += kWorkerThreads) {
+    const int row = i / words;
+    const int word = i % words;
+    const int32_t position = piece.row(p, row).query + piece.key_count - piece.queries.length;
+    uint32_t& first = words_of(q, row, word / 4)[word % 4];
+    uint32_t& second = words_of(q, row, (word + words) / 4)[word % 4];
+    float2 a = ptx::unpack<kElement>(first);
+    float2 b = ptx::unpack<kElement>(second);
+    Turn::by(phase_of(extras.rates[2 * word], position)).apply(a.x, b.x);
+    Turn::by(phase_of(extras.rates[2 * word + 1], position)).apply(a.y, b.y);
+    first = ptx::pack<kElement>(a.x, a.y);
+    second = ptx::pack<kElement>(b.x, b.y);
+  }
+  ptx::sync_named<kWorkerThreads>(kWorkerBarrier);
+}
+
+// Eight workers share a row.
+FULMEN_INLINE void scale_tails(const Parameters& p, const Piece& piece, QueryTile& q) {
+  const Span chunks{p.kv.k.dim / 8, (p.kv.k.dim + p.kv.k_tail.dim) / 8};
+  const float scale = p.reading.tail_scale;
+  ROLLED
+  for (int row = worker_index() / 8; row < piece.rows; row += kWorkerThreads / 8) {
+    ROLLED
+    for (int chunk = chunks.begin + worker_index() % 8; chunk < chunks.end; chunk += 8) {
+      uint32_t* words = words_of(q, row, chunk);
+      UNROLLED
+      for (int n = 0; n < 4; ++n) {
+        const float2 x = ptx::unpack<kElement>(words[n]);
+        words[n] = ptx::pack<kElement>(x.x * scale, x.y * scale);
+      }
     }
   }
   ptx::sync_named<kWorkerThreads>(kWorkerBarrier);

@@ -119,7 +119,7 @@ void draw_cache_features(Dice& dice, const Variant& variant, Case& c) {
   }
   form.v_in_k = c.v_dim <= c.qk_dim - c.tail && (variant.is_latent || dice.one_in(8));
   if (!has_eight_bits(c.dtype) && !c.score_shift && dice.one_in(3)) draw_rotary(dice, c);
-  if (c.has_work() && dice.one_in(7)) draw_fault(dice, c);
+  if (c.has_work() && dice.one_in(c.rotary.positions.empty() ? 7 : 3)) draw_fault(dice, c);
 }
 
 void draw_recent_mask(Dice& dice, bool alone, Case& c) {

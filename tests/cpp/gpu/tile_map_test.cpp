@@ -132,7 +132,7 @@ class TileMaps : public testing::Test {
            int{blocks.empty() || blocks_show(head, i, j)} << 3;
   }
 
-  std::vector<uint32_t> build(const gpu::MaskMap& map) {
+  std::vector<uint32_t> build(const Problem& problem, const gpu::MaskMap& map) {
     const gpu::DeviceScope scope(0);
     std::deque<conformance::Mirror> mirrors;
     const auto mirror = [&]<class T>(std::vector<T>& x, size_t offset = 0) {
@@ -149,7 +149,7 @@ class TileMaps : public testing::Test {
     a.blocks = mirror(blocks);
     a.block_bits = mirror(block_bits);
     std::vector<uint32_t> words(map.bytes() / 4, 0x5a5a5a5a);
-    map.build(gpu::MaskKernels::load(scope, gpu::device_properties(0)), a, mirror(words));
+    map.build(gpu::MaskKernels::load(scope, gpu::device_properties(0), problem), a, mirror(words));
     mirrors.back().copy_back();
     return words;
   }
@@ -186,7 +186,7 @@ class TileMaps : public testing::Test {
   void check() {
     const Problem problem(p);
     const gpu::MaskMap map(problem);
-    std::vector<uint32_t> words = build(map);
+    std::vector<uint32_t> words = build(problem, map);
     fulmen_arguments host{};
     host.q_offsets = q_offsets.data();
     host.k_offsets = k_offsets.data();
