@@ -141,11 +141,8 @@ def attention(
         With `return_lse` or `extras`, a tuple of it, then the LSE, then the extras in their order.
     """
     serving = None
-    if (
-        not cache is new_k is new_v is rotary is _private is None
-        or batch_invariant
-        or free_multiprocessors
-    ):  # type: ignore[comparison-overlap]
+    is_plain = cache is new_k is new_v is rotary is _private is None  # type: ignore[comparison-overlap]
+    if not is_plain or batch_invariant or free_multiprocessors:
         serving = Serving(
             cache, new_k, new_v, rotary, batch_invariant, free_multiprocessors, _private
         )

@@ -208,7 +208,7 @@ fulmen_problem Attention::problem(fulmen_pass pass) const {
   p.tail_scale = c.reading.tail_scale;
   if (c.cache.v_in_k && k_slot_scales.is_present()) {
     p.v_slot_scales = p.k_slot_scales;
-    p.v_slot_scales.shape[3] = c.reading.k_groups * c.v_dim / k.shape()[3];
+    p.v_slot_scales.shape[3] = int64_t{c.reading.k_groups} * c.v_dim / k.shape()[3];
   }
   return p;
 }

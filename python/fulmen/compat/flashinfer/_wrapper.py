@@ -119,5 +119,7 @@ def scales_of(step: Step, by_head: tuple[Any, ...], **given: Scale) -> Scales:
     return Scales(
         product(q_scale=given["q_scale"], k_scale=given["k_scale"]),
         product(v_scale=given["v_scale"], o_scale=given.get("o_scale")),
-        *tensors,
+        q=tensors[0],
+        k=tensors[1],
+        v=tensors[2],
     )
