@@ -4,7 +4,7 @@
 #include "common/visibility.h"
 
 // A kernel's source sets it for a batch whose entries have lengths of their own. It is a macro
-// because it changes Extent, which is declared ahead of any Config.
+// because what it changes is declared ahead of any Config.
 #ifndef FULMEN_LENGTHS
 #define FULMEN_LENGTHS 0
 #endif
@@ -18,9 +18,6 @@ struct Extent {
   int32_t batch;
   int32_t start;
   int32_t length;
-#if FULMEN_LENGTHS
-  int32_t padding = 0;  // The entry's tokens that follow it.
-#endif
 };
 
 // Tiles start at their sequence's first token. In a packed tensor, sequence n owns the tile slots
@@ -41,13 +38,8 @@ struct TilePlace {
 
 // Here and below, a feature that is a constant at the call generates no code when it is off.
 FULMEN_INLINE Extent extent_of(bool packed, const Packing& packing, int32_t sequence) {
-#if FULMEN_LENGTHS
-  if (!packed) {
-    const int32_t length = packing.length_of_entry(sequence);
-    return {sequence, 0, length, packing.tokens - length};
-  }
-#endif
-  if (!packed) return {sequence, 0, packing.tokens};
+  if (!packed)
+    return {sequence, 0, kHasLengths ? packing.length_of_entry(sequence) : packing.tokens};
   const Span tokens = packing.tokens_of(sequence);
   return {0, tokens.begin, tokens.end - tokens.begin};
 }

@@ -38,7 +38,7 @@ class BoxLoader {
       const Place<false> at{{page_, 0, 0}, from.head, token_, from.column};
       UNROLLED
       for (int slab = 0; slab < Slot::kSlabs; ++slab) {
-        ptx::load_box(tile.slabs[slab][row], map, at.of_slab(slab), ring.full());
+        ptx::load_box(tile.slabs[slab][row], map, at.of_plain_slab(slab), ring.full());
       }
     }
     ptx::sync_warp();

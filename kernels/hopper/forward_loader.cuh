@@ -74,7 +74,7 @@ class BlockLoader {
  private:
   FULMEN_INLINE void load(const ForwardParameters& p, Shared& /*shared*/, auto& ring,
                           const Place<kPacked>& place, const CachedHead<false>& /*none*/) {
-    load_next(ring, kValues ? p.v : p.k, place);
+    load_next(ring, kValues ? p.v : p.k, place.in(p));
   }
 
   template <int kColumns, int kStages>

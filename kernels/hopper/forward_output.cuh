@@ -55,7 +55,8 @@ FULMEN_INLINE void write_statistics(const Item& item, int warp_row, const RowTot
 
 FULMEN_INLINE void put_rows(const ForwardParameters& p, Staging<true>& staging, const Item& item,
                             int warp_row, const Sums& o) {
-  start_store(p.out_map, place_of_output(item, warp_row), staging.o, warp_row, narrow<kElement>(o));
+  start_store(p.out_map, place_of_output(item, warp_row).in(p), staging.o, warp_row,
+              narrow<kElement>(o));
 }
 
 FULMEN_INLINE void put_rows(const ForwardParameters& p, Staging<false>& /*none*/, const Item& item,

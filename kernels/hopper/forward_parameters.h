@@ -94,6 +94,7 @@ struct ForwardParameters {
   CacheParameters cached;
   CacheBoxes boxes;
   MovedTensors moved;
+  MapSteps steps;
 };
 
 }  // namespace fulmen::hopper

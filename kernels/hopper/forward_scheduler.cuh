@@ -190,7 +190,7 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
     }
 
     scheduler.hand_out([&](const Item& item) {
-      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});
+      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query}.in(p));
     });
   });
 }

@@ -26,18 +26,40 @@ struct Place {
   int32_t token;
   int32_t column = 0;
 
-  FULMEN_INLINE auto of_slab(int slab) const {
-    if constexpr (kPacked) {
-      return ptx::Coordinates<5>{{column + slab * kSlabColumns, kPackedRows - extent.length + token,
-                                  head, extent.start + extent.length, kPackedRows}};
-    } else {
+  // in() readies it to be looked up in any of the maps that a kernel's parameters start with.
 #if FULMEN_LENGTHS
-      return ptx::Coordinates<5>{{column + slab * kSlabColumns, extent.padding + token, head,
-                                  extent.length, extent.batch}};
+  const TensorMap* first_map = nullptr;
+  const MapSteps* steps = nullptr;
+
+  FULMEN_INLINE Place in(const auto& parameters) const {
+    return {extent, head, token, column, &parameters.q, &parameters.steps};
+  }
 #else
-      return ptx::Coordinates<4>{{column + slab * kSlabColumns, token, head, extent.batch}};
+  FULMEN_INLINE Place in(const auto& /*parameters*/) const { return *this; }
 #endif
+
+  FULMEN_INLINE auto of_slab(const TensorMap& map, int slab) const {
+    if constexpr (kPacked || kHasLengths) {
+      return ptx::Coordinates<5>{{column + slab * kSlabColumns, kPackedRows - extent.length + token,
+                                  head, end_in(map), kPackedRows}};
+    } else {
+      return of_plain_slab(slab);
     }
+  }
+
+  FULMEN_INLINE int32_t end_in([[maybe_unused]] const TensorMap& map) const {
+#if FULMEN_LENGTHS
+    const auto offset = reinterpret_cast<uint64_t>(&map) - reinterpret_cast<uint64_t>(first_map);
+    const EntrySteps& step = steps->of[offset / sizeof(map)];
+    return extent.batch * step.entry + extent.length * step.row;
+#else
+    return extent.start + extent.length;
+#endif
+  }
+
+  // In a map that clips only to the tensor.
+  FULMEN_INLINE ptx::Coordinates<4> of_plain_slab(int slab) const {
+    return {{column + slab * kSlabColumns, token, head, extent.batch}};
   }
 };
 
@@ -47,7 +69,7 @@ FULMEN_INLINE void start_load(Tile& tile, const TensorMap& map, const Place<kPac
                               ptx::Barrier& barrier) {
   UNROLLED
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-    ptx::load_box(tile.slabs[slab], map, place.of_slab(slab), barrier);
+    ptx::load_box(tile.slabs[slab], map, place.of_slab(map, slab), barrier);
   }
 }
 
@@ -104,7 +126,7 @@ FULMEN_INLINE void start_store(const TensorMap& map, const Place<kPacked>& place
   if (ptx::elect()) {
     UNROLLED
     for (int slab = 0; slab < staging.kSlabs; ++slab) {
-      ptx::store_box(map, place.of_slab(slab), staging.slabs[slab][first_row]);
+      ptx::store_box(map, place.of_slab(map, slab), staging.slabs[slab][first_row]);
     }
     ptx::commit_stores();
   }

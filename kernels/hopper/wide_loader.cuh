@@ -120,7 +120,7 @@ FULMEN_INLINE void schedule(const WideParameters& wide, Shared& shared) {
     item.steps = steps;
 
     scheduler.hand_out([&](const Item& item) {
-      if (steps > 0) load_next(first, is_dq ? p.q : p.k, item.own(p));
+      if (steps > 0) load_next(first, is_dq ? p.q : p.k, item.own(p).in(p));
     });
   });
 }
@@ -133,7 +133,7 @@ FULMEN_INLINE void for_each_step(const BackwardParameters& p, const Item& item, 
     for (Span left = item.tiles; !left.empty();) {
       left.end = kFeatures.mapped ? item.cells(p, member).last_in(left) : left.end - 1;
       if (left.end < 0) break;
-      load(member, left.end, item.at(p, !item.is_dq(), member, left.end * kWideTile));
+      load(member, left.end, item.at(p, !item.is_dq(), member, left.end * kWideTile).in(p));
     }
   }
 }
@@ -174,7 +174,7 @@ FULMEN_INLINE void load_others(const BackwardParameters& p, Shared& shared) {
   for_each_item(shared.queue, [&](const Item& item) {
     if (ptx::uniform(item.steps) == 0) return;
     const bool is_dv = ptx::any(item.gradient == Gradient::kValues);
-    if (!is_dv) load_across(second, item.is_dq() ? p.dout_map : p.v, item.own(p));
+    if (!is_dv) load_across(second, item.is_dq() ? p.dout_map : p.v, item.own(p).in(p));
     for_each_step(p, item, [&](int /*member*/, int /*tile*/, const Place<kPacked>& place) {
       if (is_dv) {
         load_across(second, p.q, place);

@@ -84,7 +84,7 @@ Operand::Operand(const Parts& parts, Element element, const Problem& problem,
     : parts_(parts),
       element_(element),
       packed_(problem.is_packed() && !parts.is_cache),
-      has_entry_lengths_(problem.has_entry_lengths()) {
+      has_entry_lengths_(problem.has_entry_lengths() && !parts.is_cache) {
   const fulmen_layout& front = parts.front;
   if (!is_present(front) || is_empty(front) || parts.repacking == Repacking::kNever) return;
   const int64_t dim =
@@ -92,7 +92,7 @@ Operand::Operand(const Parts& parts, Element element, const Problem& problem,
                         kVectorBytes / bytes_of(element_of(problem)));
   const bool is_usable = dim == front.shape[kDim] && !is_eight_bit(front.dtype) &&
                          element_of_dtype(front.dtype) == element &&
-                         has_aligned_rows(front, packed_);
+                         has_aligned_rows(front, packed_ || has_entry_lengths_);
   if (is_usable && parts.repacking == Repacking::kAsNeeded) return;
   copy_dim_ = static_cast<int32_t>(dim);
   copy_offset_ = workspace.reserve(

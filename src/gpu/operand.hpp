@@ -75,8 +75,6 @@ class Operand {
   const fulmen_layout& layout() const { return parts_.front; }
   bool has_tail() const { return parts_.tail != nullptr && is_present(*parts_.tail); }
   bool is_packed() const { return packed_; }
-  bool is_cache() const { return parts_.is_cache; }
-  // Of its problem.
   bool has_entry_lengths() const { return has_entry_lengths_; }
   bool is_repacked() const { return copy_offset_.has_value(); }
   // Whether the kernels see 8-bit codes, and whether they see the tail apart.

@@ -119,7 +119,8 @@ class Forward final : public gpu::ForwardPass {
         .relays = {},
         .cached = cache_parameters(a),
         .boxes = {rows, page_size_},
-        .moved = problem().moved(a)};
+        .moved = problem().moved(a),
+        .steps = steps_of({&q(), &k(), &v(), &out()}, a.workspace)};
     parameters.adds_exactly = scales_exactly_ && parameters.features.terms.biases[0].scale == 1;
     if (config_.eight_bit) {
       const Problem& p = problem();

@@ -2,11 +2,34 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
+#include <numeric>
 
 #include "hopper/forward_parameters.h"
+#include "problem/layout.hpp"
 
 namespace fulmen::hopper {
+namespace {
+
+// Of the fourth axis in the map of a batch with lengths.
+int64_t step_of(const Rows& rows) { return std::gcd(rows.token_stride, rows.batch_stride); }
+
+// Both where it lies and as a copy, whose step is one row.
+bool map_reaches_entries(const fulmen_layout& layout) {
+  if (!is_present(layout) || is_empty(layout)) return true;
+  const auto& shape = layout.shape;
+  if (shape[kBatch] * shape[kToken] > kPackedRows / shape[kHead]) return false;
+  if (!gpu::has_aligned_rows(layout, true)) return true;
+  const Rows rows = Operand::callers(layout, nullptr);
+  const int64_t step = greater<int64_t>(step_of(rows), 1);
+  const auto steps = [&](int64_t stride) {
+    return lesser<int64_t>(stride / step, kPackedRows + 1);
+  };
+  return (shape[kBatch] - 1) * steps(rows.batch_stride) +
+             shape[kToken] * steps(rows.token_stride) <=
+         kPackedRows;
+}
+
+}  // namespace
 
 TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows) {
   const Rows rows = operand.kernels(data, workspace);
@@ -23,23 +46,32 @@ TensorMap map_of(const Operand& operand, const void* data, void* workspace, int 
       .extents = {bytes(rows.dim) / 2, extent(kToken), extent(kHead), extent(kBatch)},
       .stride_bytes = {token_bytes, bytes(rows.head_stride), bytes(rows.batch_stride)},
       .box = {kSlabColumns, static_cast<uint32_t>(box_rows), 1, 1, 1}};
-  if (operand.is_packed()) {
+  if (operand.is_packed() || operand.has_entry_lengths()) {
     shape.rank = 5;
     shape.extents[1] = kPackedRows;
     shape.extents[3] = shape.extents[4] = uint64_t{kPackedRows} + 1;
-    shape.stride_bytes[2] = token_bytes;
+    shape.stride_bytes[2] = operand.is_packed() ? token_bytes : bytes(step_of(rows));
     shape.stride_bytes[3] = kPackedWrapBytes - token_bytes;
-  } else if (operand.has_entry_lengths()) {
-    // A cache's pages have no padding to step over.
-    const uint64_t rows_ahead = operand.is_cache() ? 0 : extent(kToken);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address lies outside the tensor.
-    shape.data =
-        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(rows.data) - rows_ahead * token_bytes);
-    shape.rank = 5;
-    shape.extents[4] = std::exchange(shape.extents[3], rows_ahead + 1);
-    shape.stride_bytes[3] = std::exchange(shape.stride_bytes[2], token_bytes);
   }
   return gpu::encode_tensor_map(shape);
+}
+
+MapSteps steps_of(std::initializer_list<const Operand*> operands, void* workspace) {
+  MapSteps steps{};
+  std::ranges::transform(operands, steps.of, [&](const Operand* operand) {
+    const Rows rows = operand->kernels(nullptr, workspace);
+    const int64_t step = greater<int64_t>(step_of(rows), 1);
+    return EntrySteps{static_cast<int32_t>(rows.token_stride / step),
+                      static_cast<int32_t>(rows.batch_stride / step)};
+  });
+  return steps;
+}
+
+bool maps_reach_entries(const Problem& p) {
+  const auto reaches = [&](const fulmen_layout* x) {
+    return (p.has_cache() && (x == &p.k || x == &p.v)) || map_reaches_entries(*x);
+  };
+  return std::ranges::all_of(std::array{&p.q, &p.k, &p.v, &p.out, &p.dout, &p.dk, &p.dv}, reaches);
 }
 
 bool is_causal(const Problem& p) {

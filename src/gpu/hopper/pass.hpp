@@ -1,10 +1,12 @@
 // What the Hopper forward and backward plans have in common.
 #pragma once
 
+#include <initializer_list>
 #include <memory>
 
 #include "common/tensor_map.h"
 #include "gpu/pass.hpp"
+#include "hopper/limits.h"
 
 namespace fulmen::hopper {
 
@@ -14,6 +16,11 @@ using gpu::Pass;
 
 // `data` is the caller's pointer.
 TensorMap map_of(const Operand& operand, const void* data, void* workspace, int box_rows);
+
+// For the maps of these, in a batch with lengths.
+MapSteps steps_of(std::initializer_list<const Operand*> operands, void* workspace);
+// Whether such maps have the coordinates for all of their tensors.
+bool maps_reach_entries(const Problem& problem);
 
 // Whether the only mask is an upper bound on the keys, in sequences of one length.
 bool is_causal(const Problem& problem);

@@ -19,6 +19,9 @@ std::string obstacle(const Problem& problem, const gpu::DeviceProperties& device
     return concat("the head dims are ", problem.qk_dim, " and ", problem.v_dim,
                   " and the Hopper kernels take at most ", kWideDim);
   }
+  if (problem.has_entry_lengths() && !maps_reach_entries(problem)) {
+    return "a tensor with lengths spans more than 2^30 rows and the Hopper kernels take no more";
+  }
   return {};
 }
 

@@ -180,6 +180,19 @@ TEST_F(Launches, ARefusedRunMakesNone) {
   EXPECT_THAT(driver_.launches, IsEmpty());
 }
 
+TEST_F(Launches, ABatchWithLengthsThatNoTensorMapSpansGoesToThePortableKernels) {
+  const auto family_for = [](int64_t rows_between_entries) -> std::string {
+    Shape shape = kShape;
+    shape.batch = 2;
+    Problem problem = on_gpu(0, backward_problem(shape));
+    problem.k_lengths = compact(FULMEN_INT32, {2});
+    problem.dv.strides[0] = rows_between_entries * problem.dv.strides[1];
+    return Plan(problem).describe().backend;
+  };
+  EXPECT_EQ(family_for((1 << 30) - kShape.keys), "hopper");
+  EXPECT_EQ(family_for((1 << 30) - kShape.keys + 1), "portable");
+}
+
 TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
   const auto family_for = [](const Shape& shape) -> std::string {
     return Plan(on_gpu(0, backward_problem(shape))).describe().backend;
