@@ -180,7 +180,7 @@ class Consumer {
           if constexpr (kFeatures.wide) {
             store_rows<float>(wide, place, sums);
           } else {
-            start_store(map, place, staging, row, narrow<kElement>(sums));
+            start_store(map, place.in(p_), staging, row, narrow<kElement>(sums));
           }
         };
         if constexpr (kDv) {

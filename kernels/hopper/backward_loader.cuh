@@ -65,7 +65,7 @@ FULMEN_INLINE void load_keys(const BackwardParameters& p, Shared& shared) {
   Ring keys(shared.k, shared.k_gates);
   Ring values(shared.v, shared.v_gates);
   schedule(p, shared.queue, [&](const Item& item) {
-    const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
+    const auto place = Place<kPacked>{item.keys, item.kv_head, item.first_key}.in(p);
     if (kConfig.k_stages > 1) load_next(keys, p.k, place);
     load_next(values, p.v, place);
     if (kConfig.k_stages == 1) load_next(keys, p.k, place);
@@ -97,7 +97,7 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
       if (ptx::elect()) {
         if (kFeatures.mapped) shared.full_cells[queries.stage()] = step.full_cells();
         ptx::arrive_expecting(queries.full(), sizeof(QueryStage) + sizeof(RecordFront));
-        const Place<kPacked> place = step.place(item);
+        const Place<kPacked> place = step.place(item).in(p);
         start_load(stage.q, p.q, place, queries.full());
         start_load(stage.dout, p.dout_map, place, queries.full());
         load_bias(stage, p, item, place, queries.full());

@@ -92,6 +92,7 @@ struct BackwardParameters {
   Tickets tickets;
   float scale;
   FeatureParameters features;
+  MapSteps steps;
   TensorMap bias;  // If it is staged.
   Rows wide_dk;    // In place of their maps, if the results are fp32.
   Rows wide_dv;
