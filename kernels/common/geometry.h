@@ -3,7 +3,15 @@
 
 #include "common/visibility.h"
 
+// A kernel's source sets it for a batch whose entries have lengths of their own. It is a macro
+// because what it changes is declared ahead of any Config.
+#ifndef FULMEN_LENGTHS
+#define FULMEN_LENGTHS 0
+#endif
+
 namespace fulmen {
+
+constexpr bool kHasLengths = FULMEN_LENGTHS != 0;
 
 // A sequence's part of the token axis of one batch entry.
 struct Extent {
@@ -30,7 +38,8 @@ struct TilePlace {
 
 // Here and below, a feature that is a constant at the call generates no code when it is off.
 FULMEN_INLINE Extent extent_of(bool packed, const Packing& packing, int32_t sequence) {
-  if (!packed) return {sequence, 0, packing.tokens};
+  if (!packed)
+    return {sequence, 0, kHasLengths ? packing.length_of_entry(sequence) : packing.tokens};
   const Span tokens = packing.tokens_of(sequence);
   return {0, tokens.begin, tokens.end - tokens.begin};
 }
@@ -45,7 +54,26 @@ FULMEN_INLINE TilePlace place_of_slot(bool packed, const Packing& packing, int32
   return {sequence, extent, {index * tile, lesser(index * tile + tile, extent.length)}};
 }
 
-// Of a dense problem's packings, only `sequences` and `tokens` are set.
+// Where v or out has its sequences, if that is not where k or q has. Otherwise `offsets` is null.
+struct Moved : Packing {
+  // `usual` is the sequence's extent in k or q.
+  FULMEN_INLINE Extent extent(int32_t sequence, const Extent& usual) const {
+    if (!offsets) return usual;
+    const Span room = tokens_of(sequence);
+    return {usual.batch, room.begin, lesser(usual.length, room.size())};
+  }
+  // For a kernel that cannot skip a row: a sequence's token, or the tensor's last.
+  FULMEN_INLINE int32_t token(int32_t sequence, int32_t index) const {
+    return lesser(start(sequence) + index, tokens - 1);
+  }
+};
+
+struct MovedTensors {
+  Moved values;
+  Moved out;
+};
+
+// Of a dense problem's packings, only `sequences`, `tokens` and perhaps the lengths are set.
 struct Geometry {
   Packing queries;
   Packing keys;

@@ -62,6 +62,7 @@ class Loader {
   FULMEN_INLINE Loader(const Parameters& p, Shared<Handed>& shared)
       : p_(p),
         survey_(shared.survey),
+        extras_(shared.extras),
         stages_(shared.stages, shared.stage_gates),
         late_(shared.stages, shared.late_gates),
         queries_(shared.queries, shared.query_gates),
@@ -102,6 +103,10 @@ class Loader {
   struct Pages {
     int32_t words[kWords];
   };
+  // Of the key that the lane has located.
+  struct KeyScales {
+    float slabs[Stage::kSlabs];
+  };
 
   FULMEN_INLINE void prefetch_maps() const {
     ptx::prefetch_map(p_.k_map);
@@ -125,6 +130,7 @@ class Loader {
     Pages pages{};
     const int32_t tiles = ptx::uniform(tiles_of(piece.keys));
     const int32_t boxed_tiles = kConfig.tma ? ptx::uniform(piece.boxed_tiles) : 0;
+    if constexpr (kConfig.moved) find_values(piece.sequence, keys);
     ROLLED
     for (int32_t tile = 0; tile < tiles; ++tile, slot += kKeyTile) {
       if (tile % kBatchTiles == 0) {
@@ -136,6 +142,7 @@ class Loader {
       const int32_t own_slot = slot + warp_ * kWarpKeys + opaque_lane() % kWarpKeys;
       const Keys own{slot_of(pages.words[0], own_slot), tile % kWordTiles * kWarpKeys,
                      piece.kv_head};
+      const KeyScales scales = kHasSlotScales ? read_scales(own, end - slot) : KeyScales{};
       if (tile >= boxed_tiles) {
         copy_rows(own, end - slot);
       } else if constexpr (kConfig.wgmma) {
@@ -151,11 +158,23 @@ class Loader {
       } else {
         load_boxes<false>(own);
       }
+      if (kHasSlotScales) publish_scales(own, scales);
       stages_.advance();
       late_.advance();
       // Few rows can follow the first tile, which gets the memory going sooner.
       if (!kConfig.wgmma && tile == 0) load_queries(piece);
     }
+  }
+
+  FULMEN_INLINE void find_values(int32_t sequence, const CachedKeys& keys) {
+    const Moved& values = p_.moved.values;
+    if (values.offsets) value_shift_ = values.start(sequence) - keys.slots.begin;
+  }
+
+  // The token that holds the value of the key in that one.
+  FULMEN_INLINE int32_t value_token(int32_t token) const {
+    const Moved& values = p_.moved.values;
+    return values.offsets ? lesser(token + value_shift_, values.tokens - 1) : token;
   }
 
   // These two do what Cache::find() does, a step at a time.
@@ -194,12 +213,37 @@ class Loader {
     queries_.advance();
   }
 
-  // Only the first `rows` of the tile exist.
+  // Only the first `rows` of the tile exist, here and in copy_rows().
+  FULMEN_INLINE KeyScales read_scales(const Keys& own, int32_t rows) const {
+    const int key = opaque_lane() - own.first_lane;
+    KeyScales scales{};
+    if (!Span{0, lesser(kWarpKeys, rows - warp_ * kWarpKeys)}.contains(key)) return scales;
+    UNROLLED
+    for (int slab = 0; slab < Stage::kSlabs; ++slab) {
+      const bool of_k = slab < kKeySlabs;
+      scales.slabs[slab] = (of_k ? p_.reading.k_scales : p_.reading.v_scales)
+                               .at(own.at.page, own.at.token, own.head,
+                                   (of_k ? slab : slab - kKeySlabs) * kSlabBytes);
+    }
+    return scales;
+  }
+
+  // The stage has been claimed.
+  FULMEN_INLINE void publish_scales(const Keys& own, const KeyScales& scales) {
+    if (const int key = opaque_lane() - own.first_lane; Span{0, kWarpKeys}.contains(key)) {
+      float* to = extras_.scales[stages_.stage()] + warp_ * kWarpKeys + key;
+      UNROLLED
+      for (int slab = 0; slab < Stage::kSlabs; ++slab) to[slab * kKeyTile] = scales.slabs[slab];
+    }
+    ptx::arrive(late_.full());
+  }
+
   FULMEN_INLINE void copy_rows(const Keys& own, int32_t rows) {
     const int lane = opaque_lane();
     const auto [page, token, is_valid] = own.at;
     const auto k = Source::of<kBytes>(p_.kv.k, p_.kv.k_tail, page, token, own.head);
-    [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, token, own.head),
+    const int32_t value = kConfig.moved ? value_token(token) : token;
+    [[maybe_unused]] const Source v{Source::start<kBytes>(p_.kv.v, page, value, own.head),
                                     p_.kv.v.dim * kBytes};
     const Stage& stage = stages_.claim();
     if (kConfig.wgmma) late_.claim();
@@ -248,8 +292,9 @@ class Loader {
         if (!ptx::elect()) continue;
         for_each_slab([&](int slab, const TensorMap& map, int column) {
           if (Span{kLateSlabs}.contains(slab) != kLate) return;
+          const int32_t row = kConfig.moved && slab >= kKeySlabs ? value_token(token) : token;
           ptx::load_box(stage.slabs[slab][warp_ * kWarpKeys + key], map,
-                        ptx::Coordinates<4>{{column, token, own.head, page}}, full,
+                        ptx::Coordinates<4>{{column, row, own.head, page}}, full,
                         p_.sharing.parts.value == 1);
         });
       }
@@ -268,11 +313,13 @@ class Loader {
 
   const Parameters& p_;
   Survey& survey_;
+  Extras& extras_;
   Ring<Stage, kConfig.stages> stages_;
   Ring<Stage, kConfig.stages> late_;
   Ring<QueryTile, kConfig.query_stages> queries_;
   Ring<Piece, kPieceStages> pieces_;
   int warp_;
+  int32_t value_shift_ = 0;
 };
 
 }  // namespace fulmen::decode

@@ -79,7 +79,7 @@ FULMEN_INLINE void load_next_k(Ring<KeyTile, kConfig.k_stages>& keys, const Back
                                first_twin_column()};
     ptx::arrive_expecting(keys.full(), sizeof(own) + sizeof(shared.twin_k));
     start_load(own, p.k, place, keys.full());
-    start_load(shared.twin_k, p.k, other, keys.full());
+    start_load(shared.twin_k, p.k, other.in(p), keys.full());
   }
   keys.advance();
 }
@@ -88,7 +88,7 @@ FULMEN_INLINE void load_keys(const BackwardParameters& p, Shared& shared) {
   Ring keys(shared.k, shared.k_gates);
   Ring values(shared.v, shared.v_gates);
   schedule(p, shared.queue, shared.post, [&](const Item& item) {
-    const Place<kPacked> place{item.keys, item.kv_head, item.first_key};
+    const auto place = Place<kPacked>{item.keys, item.kv_head, item.first_key}.in(p);
     if (kConfig.k_stages > 1) load_next_k(keys, p, shared, place);
     load_next(values, p.v, place);
     if (kConfig.k_stages == 1) load_next_k(keys, p, shared, place);
@@ -133,7 +133,7 @@ FULMEN_INLINE void load_queries(const BackwardParameters& p, Shared& shared) {
       if (ptx::elect()) {
         if (kFeatures.mapped) shared.full_cells[queries.stage()] = step.full_cells();
         ptx::arrive_expecting(queries.full(), sizeof(QueryStage) + sizeof(RecordFront));
-        const Place<kPacked> place = step.place(item);
+        const Place<kPacked> place = step.place(item).in(p);
         load_q_and_dout(stage, p, place, queries.full());
         load_bias(stage, p, item, place, queries.full());
         const int record = step.record(p, item);

@@ -33,7 +33,7 @@ FULMEN_INLINE void apply_cache_scale(const auto& item, auto& sums) {
 }
 
 FULMEN_INLINE Place<kPacked> place_of_output(const Item& item, int warp_row) {
-  return {item.queries, item.head, item.first_query + warp_row, item.first_column()};
+  return {item.out_or(item.queries), item.head, item.first_query + warp_row, item.first_column()};
 }
 
 // Three lanes of a quad each write one of the three.
@@ -55,7 +55,8 @@ FULMEN_INLINE void write_statistics(const Item& item, int warp_row, const RowTot
 
 FULMEN_INLINE void put_rows(const ForwardParameters& p, Staging<true>& staging, const Item& item,
                             int warp_row, const Sums& o) {
-  start_store(p.out_map, place_of_output(item, warp_row), staging.o, warp_row, narrow<kElement>(o));
+  start_store(p.out_map, place_of_output(item, warp_row).in(p), staging.o, warp_row,
+              narrow<kElement>(o));
 }
 
 FULMEN_INLINE void put_rows(const ForwardParameters& p, Staging<false>& /*none*/, const Item& item,

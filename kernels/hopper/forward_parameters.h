@@ -93,6 +93,8 @@ struct ForwardParameters {
 
   CacheParameters cached;
   CacheBoxes boxes;
+  MovedTensors moved;
+  MapSteps steps;
 };
 
 }  // namespace fulmen::hopper

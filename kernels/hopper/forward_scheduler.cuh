@@ -121,19 +121,22 @@ FULMEN_INLINE void write_blind_rows(const ForwardParameters& p, const Item& item
   constexpr int kLanes = lesser(kConfig.v_dim * kBytes / 16, 32);  // That share a row.
   const int lane = opaque_lane();
   const int32_t first = item.queries.start + item.first_query;
+  const Extent& out = item.out_or(item.queries);
+  const int32_t first_out = out.start + item.first_query;
   const int64_t step = p.out.token_stride * kBytes * (32 / kLanes);
   const int end = lesser(item.first_column() + kConfig.v_dim, p.out.dim);
   ROLLED
   for (int column = item.first_column() + lane % kLanes * 16 / kBytes; column < end;
        column += kLanes * 16 / kBytes) {
-    const int32_t token = first + lane / kLanes;
+    const int32_t token = first_out + lane / kLanes;
     auto* to = reinterpret_cast<char*>(
                    kFeatures.wide
                        ? static_cast<void*>(p.out.at<float>(item.queries.batch, token, item.head))
                        : p.out.at(item.queries.batch, token, item.head)) +
                column * kBytes;
+    const int rows = kFeatures.moved ? lesser(item.rows, out.length - item.first_query) : item.rows;
 #pragma unroll 4
-    for (int left = item.rows - lane / kLanes; left > 0; left -= 32 / kLanes, to += step) {
+    for (int left = rows - lane / kLanes; left > 0; left -= 32 / kLanes, to += step) {
       *reinterpret_cast<uint4*>(to) = {};
     }
   }
@@ -174,6 +177,7 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
     item.keys = find_keys(p, tile.sequence, job.unit % geometry.heads, item);
     item.band = geometry.band.resolve(item.queries.length, item.keys.length);
     item.sequence = tile.sequence;
+    item.find_moved(p.moved, tile.sequence, item.queries, item.keys);
     item.slice = static_cast<int>(ticket % slices);
     choose_blocks(p, item);
     if constexpr (kEightBit) {
@@ -186,7 +190,7 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared, const Ti
     }
 
     scheduler.hand_out([&](const Item& item) {
-      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query});
+      load_next(queries, p.q, Place<kPacked>{item.queries, item.head, item.first_query}.in(p));
     });
   });
 }
@@ -204,6 +208,8 @@ FULMEN_INLINE void schedule(const ForwardParameters& p, Shared& shared) {
       if (kPacked) return place_of_slot(true, p.geometry.queries, batch, slot, kQueryTile);
       const int end = (slot + 1) * kQueryTile - p.lead;
       const Extent extent = extent_of(false, p.geometry.queries, batch);
+      if (kHasLengths && is_left_to_decode(p.cached, extent))
+        return TilePlace{batch, extent, {0, 0}};
       return TilePlace{batch, extent, intersect({end - kQueryTile, end}, {0, extent.length})};
     });
   }

@@ -20,7 +20,7 @@ FULMEN_INLINE void start_load_twice(Tile& tile, const TensorMap& map, const Plac
                                     ptx::Barrier& barrier) {
   UNROLLED
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-    ptx::load_box_twice(tile.slabs[slab], map, place.of_slab(slab), barrier);
+    ptx::load_box_twice(tile.slabs[slab], map, place.of_slab(map, slab), barrier);
   }
 }
 

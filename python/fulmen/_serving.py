@@ -17,7 +17,7 @@ _CALLED = {"cache_lengths": "lengths", "cache_starts": "starts", "page_table": "
 
 
 class Serving(NamedTuple):
-    """Of these arguments of `attention`, the backward pass has only the last."""
+    """Of these arguments of `attention`, the backward pass has only `free_multiprocessors`."""
 
     cache: Cache | None = None
     new_k: Any = None
@@ -25,6 +25,8 @@ class Serving(NamedTuple):
     rotary: Rotary | None = None
     batch_invariant: bool = False
     free_multiprocessors: int = 0
+    private: Fields | None = None
+    """Fields that only the front ends set."""
 
 
 def check_kinds(serving: Serving) -> None:

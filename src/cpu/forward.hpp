@@ -24,7 +24,8 @@ struct Job {
   float* partials;  // If tasks share tiles: a Partial for each row and split.
   RowTerms* terms;  // If the weights are wanted: those of each row.
   Inputs inputs{extras.problem, extras.arguments};
-  Tensor out{{extras.problem.out, extras.arguments.out}};
+  Tensor out{.front = {extras.problem.out, extras.arguments.out},
+             .moved = extras.problem.moved(extras.arguments).out};
 };
 
 // One row's result over one split of its keys: these, and then the undivided output.
@@ -38,7 +39,7 @@ inline bool has_few_rows(const Extras& extras, const Tile& tile) {
 
 // Whether a few rows can read k and v where they lie.
 inline bool reads_in_place(const Problem& problem) {
-  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype);
+  return !problem.has_tails() && !is_eight_bit(problem.kv_dtype) && !problem.rotates_keys();
 }
 
 int64_t scratch_bytes(const Problem& problem, const Kernels& kernels, Tiling tiling);

@@ -19,10 +19,16 @@ Program utility_program(const std::string& arch);
 Program copy_program(const std::string& arch);
 // Appends to a cache, rotates q, and checks lengths, pages and positions.
 Program append_program(const std::string& arch);
+// Writes copies of q, k and v that are decoded, scaled and rotated.
+Program rewrite_program(const std::string& arch);
 // Packs boolean tensors and builds the tile map.
 Program masks_program(const std::string& arch);
 // Prepares and finishes the optional results.
 Program rows_program(const std::string& arch);
+
+// One of those, in the form for a batch with lengths if the problem is one.
+Program helper_for(const Problem& problem, Program (*helper)(const std::string& arch),
+                   const DeviceProperties& device);
 
 // Whether any query can have a key.
 bool has_scores(const Problem& problem);

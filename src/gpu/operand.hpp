@@ -36,6 +36,10 @@ bool has_aligned_cache(const Problem& problem);
 // The factors of a cache's k or v, which no copy applies: sequences may share a page.
 HeadScales head_scales(const fulmen_layout& layout, const float* data);
 
+// Those that a copy applies.
+Scales block_scales(const fulmen_layout& layout, const float* data, int32_t block,
+                    const Packing& packing);
+
 // The kernels need one tensor of their own type, with rows that are contiguous and aligned to 16
 // bytes, at strides that are not negative, and with as many columns as make whole 16 bytes of the
 // inputs' type. Anything else is repacked: they see a copy in the workspace.
@@ -71,6 +75,7 @@ class Operand {
   const fulmen_layout& layout() const { return parts_.front; }
   bool has_tail() const { return parts_.tail != nullptr && is_present(*parts_.tail); }
   bool is_packed() const { return packed_; }
+  bool has_entry_lengths() const { return has_entry_lengths_; }
   bool is_repacked() const { return copy_offset_.has_value(); }
   // Whether the kernels see 8-bit codes, and whether they see the tail apart.
   bool has_codes() const { return is_eight_bit(layout().dtype) && !is_repacked(); }
@@ -92,11 +97,11 @@ class Operand {
   template <class Copy>
   void for_each_part(const Data& data, void* workspace, Copy copy) const;
   CopyParameters parameters(const Rows& from, const Rows& to) const;
-  Scales scales(const Data& data) const;
 
   Parts parts_;
   Element element_;
   bool packed_;
+  bool has_entry_lengths_;
   int32_t copy_dim_ = 0;
   std::optional<size_t> copy_offset_;
 };

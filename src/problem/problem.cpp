@@ -7,6 +7,7 @@
 
 #include "problem/error.hpp"
 #include "problem/features.hpp"
+#include "problem/reading.hpp"
 #include "problem/rules.hpp"
 #include "problem/serving.hpp"
 
@@ -79,10 +80,11 @@ void check_inputs(const fulmen_problem& p) {
   require("v", p.v, "attention");
   expect_float_or_eight_bit("q", p.q);
   const bool has_cache = is_present(p.cache_lengths);
-  if (!has_cache || is_eight_bit(p.q.dtype) || !is_eight_bit(p.k.dtype)) {
+  const bool may_differ = has_cache || is_present(p.rotary_rates);
+  if (!may_differ || is_eight_bit(p.q.dtype) || !is_eight_bit(p.k.dtype)) {
     expect_dtype("k", p.k, p.q.dtype, ", as q is");
   }
-  expect_dtype("v", p.v, p.k.dtype, has_cache ? ", as k is" : ", as q is");
+  expect_dtype("v", p.v, p.k.dtype, may_differ ? ", as k is" : ", as q is");
 
   const auto& q = p.q.shape;
   const auto& k = p.k.shape;
@@ -95,7 +97,8 @@ void check_inputs(const fulmen_problem& p) {
     fail(kInvalid, "k has head dim ", k[kDim], ", but must have q's ", q[kDim], ".",
          shapes_as_read(p));
   }
-  if (v[kBatch] != k[kBatch] || v[kToken] != k[kToken] || v[kHead] != k[kHead]) {
+  const bool has_its_tokens = is_present(p.v_offsets) || v[kToken] == k[kToken];
+  if (v[kBatch] != k[kBatch] || !has_its_tokens || v[kHead] != k[kHead]) {
     fail(kInvalid, "v must have the same batch, tokens and heads as k.", shapes_as_read(p));
   }
   if (!is_multiple(q[kHead], k[kHead])) {
@@ -127,8 +130,10 @@ void check_results(const fulmen_problem& p) {
   const auto& q = p.q.shape;
   require("out", p.out, "attention");
   check_result_dtype("out", p.out, p);
-  expect_shape("out", p.out, std::array{q[kBatch], q[kToken], q[kHead], p.v.shape[kDim]},
+  const int64_t tokens = is_present(p.out_offsets) ? p.out.shape[kToken] : q[kToken];
+  expect_shape("out", p.out, std::array{q[kBatch], tokens, q[kHead], p.v.shape[kDim]},
                "q's batch, tokens and heads, and v's head dim");
+  check_extents("out", p.out, p);
   check_statistic("lse", p.lse, p);
   check_statistic("row_max", p.row_max, p);
   check_statistic("row_sum", p.row_sum, p);
@@ -159,10 +164,17 @@ void check_backward(const fulmen_problem& p) {
 }
 
 void check_packing(const fulmen_problem& p) {
-  if (is_present(p.q_lengths)) require("q_offsets", p.q_offsets, "q_lengths");
-  if (is_present(p.k_lengths)) require("k_offsets", p.k_offsets, "k_lengths");
+  expect_dtype("q_lengths", p.q_lengths, FULMEN_INT32);
+  expect_dtype("k_lengths", p.k_lengths, FULMEN_INT32);
+  if (is_present(p.k_lengths) && is_present(p.cache_lengths)) {
+    fail(kInvalid, "k_lengths and cache_lengths are both present.");
+  }
   if (is_present(p.k_offsets)) require("q_offsets", p.q_offsets, "k_offsets");
-  if (!is_present(p.q_offsets)) return;
+  if (!is_present(p.q_offsets)) {
+    const std::array batch{p.q.shape[kBatch]};
+    expect_shape("q_lengths", p.q_lengths, batch, "q's batch, as there are no offsets");
+    return expect_shape("k_lengths", p.k_lengths, batch, "q's batch, as there are no offsets");
+  }
   if (!is_present(p.cache_lengths)) {
     require("k_offsets", p.k_offsets, "q_offsets without cache_lengths");
   } else if (is_present(p.k_offsets)) {
@@ -176,8 +188,6 @@ void check_packing(const fulmen_problem& p) {
   }
   expect_dtype("q_offsets", p.q_offsets, FULMEN_INT32);
   expect_dtype("k_offsets", p.k_offsets, FULMEN_INT32);
-  expect_dtype("q_lengths", p.q_lengths, FULMEN_INT32);
-  expect_dtype("k_lengths", p.k_lengths, FULMEN_INT32);
   const int64_t sequences = p.q_offsets.shape[0] - 1;
   if (sequences < 0) {
     fail(kInvalid, "q_offsets is empty, but must have one entry more than there are sequences.");
@@ -253,6 +263,7 @@ Problem::Problem(const fulmen_problem& description) : fulmen_problem(description
   check_cache(*this);
   check_features(*this);
   check_serving(*this);
+  check_reading(*this);
   scale = scale_of(*this);
 }
 

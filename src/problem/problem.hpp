@@ -5,6 +5,7 @@
 
 #include "common/cache.h"
 #include "common/dropout.h"
+#include "common/reading.h"
 #include "common/terms.h"
 #include "fulmen/fulmen.h"
 
@@ -37,7 +38,7 @@ struct Problem : fulmen_problem {
   explicit Problem(const fulmen_problem& description);
 
   int32_t dtype;         // Of q.
-  int32_t kv_dtype;      // The same, unless k and v are a cache of 8 bits.
+  int32_t kv_dtype;      // The same, unless only k and v have 8 bits.
   int32_t result_dtype;  // Of out or, in the backward pass, of dq, dk and dv.
   int32_t batch;
   int32_t queries;  // The extent of q's token axis: of all sequences together, if packed.
@@ -51,16 +52,27 @@ struct Problem : fulmen_problem {
   // The most queries and keys that the tensors over the scores allow a sequence.
   int32_t most_queries;
   int32_t most_keys;
-  // `scale`, `bias_scale`, `bias2_scale` and `out_scale` are filled in where the caller left them
-  // to the default.
+  // `scale`, `bias_scale`, `bias2_scale`, `out_scale` and `tail_scale` are filled in where the
+  // caller left them to the default.
 
   bool is_backward() const { return pass == FULMEN_BACKWARD; }
   bool is_packed() const { return is_present(q_offsets); }
+  // Whether it is a batch whose entries have lengths of their own.
+  bool has_entry_lengths() const {
+    return !is_packed() && (is_present(q_lengths) || is_present(k_lengths));
+  }
+  // Whether tokens may be in no sequence.
+  bool has_gaps() const { return is_packed() || has_entry_lengths(); }
   bool has_cache() const { return is_present(cache_lengths); }
-  // Whether only the run's arguments tell how long the sequences are.
+  // Whether the tensors over the scores need only hold the longest sequence.
   bool is_ragged() const { return is_packed() || has_cache(); }
   bool appends() const { return is_present(new_k); }
   bool has_rotary() const { return is_present(rotary_cos); }
+  bool rotates_keys() const { return is_present(rotary_rates); }
+  bool has_slot_scales() const { return is_present(k_slot_scales) || is_present(v_slot_scales); }
+  // Whether q, k or v change on their way in, as common/reading.h describes.
+  bool has_reading() const { return rotates_keys() || has_slot_scales() || tail_scale != 1; }
+  bool has_moved_tensors() const { return is_present(v_offsets) || is_present(out_offsets); }
   bool has_tails() const { return is_present(q_tail); }
   bool has_dropout() const { return dropout != 0; }
   // Whether the masks need a tile map. One range for each query, shared by all heads, does not.
@@ -80,6 +92,14 @@ struct Problem : fulmen_problem {
   Packing key_packing(const fulmen_arguments& a) const {
     return {a.k_offsets, a.k_lengths, k_offsets.strides[0], k_lengths.strides[0], sequences, keys};
   }
+  Packing value_packing(const fulmen_arguments& a) const {
+    return is_present(v_offsets) ? static_cast<Packing>(moved(a).values) : key_packing(a);
+  }
+  // The host's form of extent_of(), for either packing.
+  Extent extent_in(const Packing& packing, int32_t sequence) const {
+    return is_packed() ? extent_of(true, packing, sequence)
+                       : Extent{sequence, 0, packing.length_of_entry(sequence)};
+  }
   KeyRanges ranges(const fulmen_arguments& a) const {
     if (!has_ranges()) return {};
     return {a.key_ranges, key_ranges.strides[0], key_ranges.strides[2], key_ranges.strides[3]};
@@ -90,6 +110,8 @@ struct Problem : fulmen_problem {
   ScoreTerms terms(const fulmen_arguments& a) const;
   Cache cache(const fulmen_arguments& a) const;
   Rotary rotary(const fulmen_arguments& a) const;
+  MovedTensors moved(const fulmen_arguments& a) const;
+  Reading reading(const fulmen_arguments& a) const;
 
   // Throws unless the pointers fit the layouts and the device, and, where the host can read them,
   // the offsets and lengths are valid.

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "problem/reading.hpp"
 #include "problem/rules.hpp"
 
 namespace fulmen {
@@ -97,9 +98,9 @@ void check_append(const Problem& p) {
 }
 
 void check_rotary(const Problem& p) {
+  const bool names_columns = p.rotary_column != 0 || p.rotary_interleaved != 0;
   const bool is_set = is_present(p.rotary_sin) || is_present(p.rotary_positions) ||
-                      p.rotary_column != 0 || p.rotary_interleaved != 0 ||
-                      p.rotary_same_position != 0;
+                      p.rotary_same_position != 0 || (names_columns && !p.rotates_keys());
   if (is_set) require("rotary_cos", p.rotary_cos, "another rotary field");
   if (!p.has_rotary()) return;
   require("rotary_sin", p.rotary_sin, "rotary_cos");
@@ -117,13 +118,7 @@ void check_rotary(const Problem& p) {
     fail(kInvalid, "rotary_cos has shape ", List{shape_of(p.rotary_cos)},
          ", but must have from 1 to ", kMaxExtent, " positions, and at least one pair.");
   }
-  const int64_t front = p.q.shape[kDim];
-  const int64_t end = p.rotary_column < front ? front : p.qk_dim;
-  if (p.rotary_column < 0 || pairs > (end - p.rotary_column) / 2) {
-    fail(kInvalid, "rotary_cos has ", pairs, " pairs and rotary_column is ", p.rotary_column,
-         ", but the rotated columns must lie within q's ", front, " or within its tail's ",
-         p.qk_dim - front, ".");
-  }
+  check_rotated_columns("rotary_cos", pairs, p);
 }
 
 void check_alias(const Problem& p) {
@@ -137,6 +132,35 @@ void check_alias(const Problem& p) {
       fail(kInvalid, "v_in_k is set, but on axis ", int{axis}, " v has stride ", p.v.strides[axis],
            " and k ", p.k.strides[axis], ".");
     }
+  }
+}
+
+void check_moved(const char* name, const fulmen_layout& offsets, const fulmen_layout& tensor,
+                 int32_t usual_tokens, const Problem& p) {
+  require("q_offsets", p.q_offsets, name);
+  expect_offsets(name, offsets, p);
+  if (tensor.shape[kToken] == 0 && usual_tokens > 0) {
+    fail(kInvalid, name, " is present, but its tensor has no tokens.");
+  }
+}
+
+void check_moved_tensors(const Problem& p) {
+  if (is_present(p.out_offsets)) {
+    check_moved("out_offsets", p.out_offsets, p.out, p.queries, p);
+    require("q_lengths", p.q_lengths, "out_offsets");
+  }
+  if (!is_present(p.v_offsets)) return;
+  check_moved("v_offsets", p.v_offsets, p.v, p.keys, p);
+  if (!p.has_cache()) require("k_lengths", p.k_lengths, "v_offsets without a cache");
+  const std::array<std::pair<const char*, bool>, 5> obstacles{
+      {{"v_in_k", p.v_in_k != 0},
+       {"keys_end_at_offsets", p.keys_end_at_offsets != 0},
+       {"new_k", p.appends()},
+       {"a page_table of several columns", p.page_table.shape[1] > 1},
+       {"a cache that is rotated or scaled as it is read",
+        p.has_cache() && (p.rotates_keys() || p.has_slot_scales() || p.tail_scale != 0)}}};
+  for (const auto& [name, is_set] : obstacles) {
+    if (is_set) fail(FULMEN_UNSUPPORTED, "v_offsets does not go with ", name, ".");
   }
 }
 
@@ -223,6 +247,7 @@ void check_cache(Problem& p) {
 }
 
 void check_serving(Problem& p) {
+  check_moved_tensors(p);
   check_alias(p);
   check_append(p);
   check_rotary(p);
@@ -236,6 +261,17 @@ void check_cache_lengths(const Problem& p, const fulmen_arguments& a) {
   }
 }
 
+void check_room_for_values(const Problem& p, const fulmen_arguments& a) {
+  const Cache cache = p.cache(a);
+  const Packing values = p.value_packing(a);
+  for (int32_t n = 0; n < p.sequences; ++n) {
+    const int32_t keys = cache.keys_of(n).slots.size();
+    if (values.tokens_of(n).size() >= keys) continue;
+    fail(kInvalid, "sequence ", n, " has ", keys, " keys, but v_offsets leave room for ",
+         values.tokens_of(n).size(), " values.");
+  }
+}
+
 void check_pages_and_positions(const Problem& p, const fulmen_arguments& a) {
   const Cache cache = p.cache(a);
   const Rotary rotary = p.rotary(a);
@@ -243,7 +279,7 @@ void check_pages_and_positions(const Problem& p, const fulmen_arguments& a) {
     const CachedKeys keys = cache.keys_of(n);
     check_pages(cache, keys, n);
     if (!p.has_rotary()) continue;
-    check_positions(rotary, keys, n, extent_of(p.is_packed(), p.query_packing(a), n).length, true);
+    check_positions(rotary, keys, n, p.extent_in(p.query_packing(a), n).length, true);
     check_positions(rotary, keys, n, cache.new_tokens(n).length, false);
   }
 }

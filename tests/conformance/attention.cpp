@@ -76,6 +76,11 @@ std::span<const Field> fields() {
       FIELD(rotary_cos, 2, kInput),
       FIELD(rotary_sin, 2, kInput),
       FIELD(rotary_positions, 1, kInput),
+      FIELD(rotary_rates, 1, kInput),
+      FIELD(k_slot_scales, 4, kInput),
+      FIELD(v_slot_scales, 4, kInput),
+      FIELD(v_offsets, 1, kInput),
+      FIELD(out_offsets, 1, kInput),
       FIELD(cache_lengths, 1, kMask),
       FIELD(cache_starts, 1, kMask),
       FIELD(page_offsets, 1, kMask),
@@ -141,6 +146,12 @@ fulmen_problem Attention::map_problem() const {
     p.v_in_k = 1;
   }
   p.out = out.layout();
+  // Only v_offsets and out_offsets would allow other tokens, and rotary_rates another type.
+  if (v_offsets.is_present()) p.v.shape[1] = p.k.shape[1];
+  if (out_offsets.is_present()) {
+    p.out = compact(out.dtype(), {c.batch, c.queries, c.heads, c.v_dim});
+  }
+  if (!c.cache.is_present) p.k.dtype = p.v.dtype = p.q.dtype;
   p.page_table = page_table.layout(2);
   p.new_k = new_k.layout();
   p.new_v = new_v.layout();
@@ -194,6 +205,11 @@ fulmen_problem Attention::problem(fulmen_pass pass) const {
   p.batch_invariant = c.batch_invariant && pass == FULMEN_FORWARD ? 1 : 0;
   p.free_multiprocessors = c.free_multiprocessors;
   p.out_scale = c.out_scale;
+  p.tail_scale = c.reading.tail_scale;
+  if (c.cache.v_in_k && k_slot_scales.is_present()) {
+    p.v_slot_scales = p.k_slot_scales;
+    p.v_slot_scales.shape[3] = int64_t{c.reading.k_groups} * c.v_dim / k.shape()[3];
+  }
   return p;
 }
 
@@ -202,7 +218,7 @@ fulmen_arguments Attention::arguments(fulmen_pass pass) {
   for (const Field& field : fields()) {
     if (is_passed(field, c, pass)) field.point(a, (this->*field.array).data());
   }
-  if (c.cache.v_in_k) a.v = a.k;
+  if (c.cache.v_in_k) a.v = a.k, a.v_slot_scales = a.k_slot_scales;
   if (!c.has_seed_tensor) {
     a.seed = c.dropout_seed;
     a.seed_offset = c.dropout_offset;

@@ -15,7 +15,8 @@ constexpr int64_t kMostRows = 1 << 30;
 class Forward final : public gpu::Pass {
  public:
   explicit Forward(const Problem& description)
-      : Pass(description, {.split_queries = true, .tidies = true, .unmapped = true}),
+      : Pass(description,
+             {.split_queries = true, .tidies = Decoder::can_tidy(description), .unmapped = true}),
         decoder_(problem(), device(), Decoder::kEverySequence),
         offset_(reserve({static_cast<int64_t>(decoder_.workspace_bytes())})) {}
 
@@ -66,7 +67,7 @@ bool gains_by_splitting(const Problem& p, const gpu::DeviceProperties& device) {
   constexpr int64_t kDecodeRows = 64;
   constexpr int64_t kSlowdown = 2;      // Of a decode kernel's tile, though it has half the rows.
   constexpr int64_t kMergeKeys = 2048;  // What it costs to find the pieces and to merge them.
-  if (p.is_packed() || p.has_ranges() || p.batch_invariant != 0 || p.qk_dim > kWidestHead) {
+  if (p.has_gaps() || p.has_ranges() || p.batch_invariant != 0 || p.qk_dim > kWidestHead) {
     return false;
   }
   const Band band = p.band.resolve(p.queries, p.keys);
@@ -111,6 +112,29 @@ bool suits(const Problem& p, const gpu::DeviceProperties& device) {
   if (gains_by_splitting(p, device)) return true;
   // If some sequences are empty, another may be long, but it then costs no more than they would.
   return p.is_packed() && p.queries <= p.sequences && p.batch_invariant == 0;
+}
+
+bool applies_reading(const Problem& p) {
+  // The forward kernels get copies, and a sequence's bits must not depend on which family it meets.
+  if (p.batch_invariant != 0 || !gpu::has_aligned_cache(p)) return false;
+  const Structure structure = structure_of(p);
+  const bool has_codes = structure.codes != Codes::kNone;
+  const bool is_latent = structure.dim > kWidestHead;
+  if (structure.extra == Extra::kTailScale) return has_codes || !is_latent;
+  // Each band of rows rotates or scales the keys anew, so with many one copy is quicker.
+  if (structure.rows > (is_latent ? 1 : 2) * kBandRows) return false;
+  if (structure.extra == Extra::kRotation) {
+    const int64_t pairs = p.rotary_rates.shape[0];
+    return !is_latent && !p.has_tails() && !p.has_slot_scales() && p.rotary_interleaved == 0 &&
+           2 * pairs == p.qk_dim && pairs % (has_codes ? 32 : 16) == 0 &&
+           (p.has_cache() || !has_codes);
+  }
+  const auto fills_slabs = [](const fulmen_layout& scales, const fulmen_layout& of, bool is_last) {
+    return !is_present(scales) || (is_last && scales.shape[kDim] == 1) ||
+           of.shape[kDim] / scales.shape[kDim] % kSlabBytes == 0;
+  };
+  return fills_slabs(p.k_slot_scales, p.k, !p.has_tails()) &&
+         fills_slabs(p.v_slot_scales, p.v, true);
 }
 
 std::unique_ptr<Plan> make_plan(const Problem& problem) {

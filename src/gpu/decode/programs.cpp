@@ -23,9 +23,15 @@ bool fit(Config& config, const gpu::DeviceProperties& device) {
   config.stages = 0;
   config.query_stages = 1;
   const int room = device.shared_bytes - config.shared_bytes();
-  config.stages = lesser(room / config.stage_bytes(), kMostStages);
+  config.stages = lesser(room / (config.stage_bytes() + 4 * config.scales()), kMostStages);
   if (config.shared_bytes() + config.query_bytes() <= device.shared_bytes) config.query_stages = 2;
   return config.stages >= 2;
+}
+
+Extra extra_of(const Problem& p) {
+  if (p.rotates_keys()) return Extra::kRotation;
+  if (p.has_slot_scales()) return Extra::kSlotScales;
+  return p.tail_scale != 1 ? Extra::kTailScale : Extra::kNone;
 }
 
 }  // namespace
@@ -34,6 +40,7 @@ int32_t usual_queries(const Problem& p) {
   if (p.batch_invariant != 0) return 1;
   // A latent group fills its tiles with few queries, and short passes skip more of a causal mask.
   const int32_t longest = p.qk_dim > kWidestHead ? kFewQueries : kLongestPass;
+  if (p.has_entry_lengths() && p.queries > kFewQueries) return 1;
   if (!p.is_packed()) return clamp(p.queries, 1, longest);
   const int32_t sequences = greater(p.sequences, 1);
   const bool may_be_alike = p.queries % sequences == 0 && p.queries / sequences <= kFewQueries;
@@ -43,16 +50,24 @@ int32_t usual_queries(const Problem& p) {
 Structure structure_of(const Problem& p) {
   const bool has_codes = is_eight_bit(p.kv_dtype) && gpu::has_aligned_cache(p);
   const Codes codes = p.kv_dtype == FULMEN_FLOAT8_E4M3 ? Codes::kE4m3 : Codes::kE5m2;
-  return {gpu::element_of(p), has_codes ? codes : Codes::kNone, greater(p.qk_dim, p.v_dim),
+  return {gpu::element_of(p),
+          has_codes ? codes : Codes::kNone,
+          greater(p.qk_dim, p.v_dim),
           usual_queries(p) * p.group(),
           p.softcap == 0 && !is_present(p.alibi_slopes) &&
-              gpu::result_element_of(p) != Element::kFloat32};
+              gpu::result_element_of(p) != Element::kFloat32,
+          extra_of(p),
+          p.has_moved_tensors(),
+          p.has_entry_lengths()};
 }
 
 Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
   Config config{};
   config.element = s.element;
   config.codes = s.codes;
+  config.extra = s.extra;
+  config.moved = s.moved;
+  config.lengths = s.lengths;
   config.tma = device.major == 9;
   config.latent = s.dim > kWidestHead;
   const auto dim = static_cast<int>(std::bit_ceil<unsigned>(s.dim));
@@ -74,7 +89,8 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
     // The warps of a latent band share its columns instead of its keys.
     const int slices = config.latent ? 1 : sharers / config.bands;
     // A warp that holds many columns has few registers left for scores.
-    const int most_keys = config.v_dim < kMostWarpColumns ? 128 : 32 * slices;
+    const int warp_keys = s.extra == Extra::kRotation ? 16 : 32;
+    const int most_keys = config.v_dim < kMostWarpColumns ? 128 : warp_keys * slices;
     for (config.key_tile = most_keys; config.key_tile >= kBandRows; config.key_tile /= 2) {
       config.key_slices = lesser(slices, config.key_tile / kBandRows);
       if (config.stage_bytes() <= kStageBytes && fit(config, device)) return config;
@@ -86,18 +102,23 @@ Config config_of(const Structure& s, const gpu::DeviceProperties& device) {
 
 gpu::Program program_of(const Config& c, const gpu::DeviceProperties& device) {
   constexpr std::array kCodes{"", "-e4m3", "-e5m2"};
+  constexpr std::array kExtras{"", "-tail_scale", "-slot_scales", "-rotation"};
   return {concat("decode-", c.element == Element::kFloat16 ? "fp16" : "bf16",
                  kCodes[static_cast<size_t>(c.codes)], "-d", c.qk_dim, "-", c.v_dim, "-", c.rows(),
-                 "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : ""),
-          concat("#include \"decode/parameters.h\"\n"
+                 "x", c.key_tile, c.wgmma ? "-wgmma" : "", c.lean ? "-lean" : "",
+                 kExtras[static_cast<size_t>(c.extra)], c.moved ? "-moved" : "",
+                 c.lengths ? "-lengths" : ""),
+          concat(gpu::preamble_of(c.lengths),
+                 "#include \"decode/parameters.h\"\n"
                  "constexpr fulmen::decode::Config kConfig{.element = fulmen::Element{",
                  static_cast<int>(c.element), "}, .codes = fulmen::decode::Codes{",
                  static_cast<int>(c.codes), "}, .qk_dim = ", c.qk_dim, ", .v_dim = ", c.v_dim,
                  ", .latent = ", c.latent, ", .tma = ", c.tma, ", .wgmma = ", c.wgmma,
-                 ", .lean = ", c.lean, ", .bands = ", c.bands, ", .key_slices = ", c.key_slices,
-                 ", .key_tile = ", c.key_tile, ", .stages = ", c.stages,
-                 ", .query_stages = ", c.query_stages, "};\n#include \"decode/",
-                 c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
+                 ", .lean = ", c.lean, ", .extra = fulmen::decode::Extra{",
+                 static_cast<int>(c.extra), "}, .moved = ", c.moved, ", .bands = ", c.bands,
+                 ", .key_slices = ", c.key_slices, ", .key_tile = ", c.key_tile,
+                 ", .stages = ", c.stages, ", .query_stages = ", c.query_stages,
+                 "};\n#include \"decode/", c.wgmma ? "wgmma" : "mma_sync", ".cuh\"\n"),
           gpu::arch_of(device)};
 }
 
@@ -118,6 +139,16 @@ std::vector<Config> all_configs(const gpu::DeviceProperties& device) {
     }
   }
   return configs;
+}
+
+std::vector<Config> sample_extra_configs(const gpu::DeviceProperties& device) {
+  using enum Element;
+  using enum Extra;
+  return {config_of({kBfloat16, Codes::kNone, 128, 16, false, kRotation}, device),
+          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 16, false, kSlotScales}, device),
+          config_of({kFloat16, Codes::kE4m3, kWidestHead, 32, false, kRotation}, device),
+          config_of({kFloat16, Codes::kE5m2, kWidestHead, 32, false, kSlotScales}, device),
+          config_of({kBfloat16, Codes::kE4m3, kLatentQkDim, 64, false, kTailScale, true}, device)};
 }
 
 }  // namespace fulmen::decode

@@ -177,6 +177,76 @@ TEST(Serving, RotaryTablesFitTheColumns) {
               Refuses("but rotary embedding needs float16", FULMEN_UNSUPPORTED));
 }
 
+TEST(Serving, RatesAreChecked) {
+  const auto rates = [](Problem p, fulmen_dtype dtype, int64_t pairs) {
+    return planning(p, &P::rotary_rates, compact(dtype, {pairs}));
+  };
+  EXPECT_NO_THROW(rates(forward_problem(), FULMEN_INT64, 4)());
+  EXPECT_THAT(rates(paged(), kFloat, 4), Refuses("rotary_rates is float32, but must be int64"));
+  EXPECT_THAT(rates(paged(), FULMEN_INT64, 0), Refuses("at least one pair"));
+  EXPECT_THAT(rates(paged(), FULMEN_INT64, 5), Refuses("rotary_rates has 5 pairs"));
+  EXPECT_THAT(rates(rotating(), FULMEN_INT64, 4), Refuses("and rotary_cos are both present"));
+  EXPECT_THAT(rates(appending(), FULMEN_INT64, 4), Refuses("cannot append", FULMEN_UNSUPPORTED));
+  EXPECT_THAT(rates(backward_problem(), FULMEN_INT64, 4), Refuses("belongs to the forward pass"));
+}
+
+TEST(Serving, ScalesOfSlotsAndOfTheTailAreChecked) {
+  const fulmen_layout scales = compact(kFloat, {6, 4, 1, 2});
+  Problem p = paged();
+  EXPECT_THAT(planning(p, &P::k_slot_scales, scales), Refuses("the cache is float32"));
+  EXPECT_THAT(planning(forward_problem(), &P::v_slot_scales, scales), Refuses("cache_lengths"));
+  EXPECT_THAT(planning(p, &P::tail_scale, 2), Refuses("q_tail is absent, but tail_scale"));
+  EXPECT_THAT(planning(p, &P::tail_scale, 1e39), Refuses("must fit float32"));
+  EXPECT_THAT(planning(backward_problem(), &P::tail_scale, 2), Refuses("0 in the backward pass"));
+  p.k.dtype = p.v.dtype = FULMEN_FLOAT8_E4M3;
+  p.k_slot_scales = scales;
+  EXPECT_NO_THROW(planning(p)());
+  EXPECT_THAT(planning(p, &P::k_scales, compact(kFloat, {1, 1, 1})), Refuses("both present"));
+  for (const auto& bad : {compact(kFloat, {6, 4, 1, 3}), compact(kFloat, {6, 4, 1, 0}),
+                          compact(kFloat, {5, 4, 1, 2})}) {
+    EXPECT_THAT(planning(p, &P::k_slot_scales, bad), Refuses("its last a divisor"));
+  }
+  p.v = p.k;
+  p.out = p.q;
+  p.v_in_k = 1;
+  EXPECT_NO_THROW(planning(p, &P::v_slot_scales, scales)());
+  EXPECT_THAT(planning(p), Refuses("must be the first groups of k_slot_scales"));
+  EXPECT_THAT(planning(p, &P::v_slot_scales, compact(kFloat, {6, 4, 1, 4})),
+              Refuses("must be the first groups of k_slot_scales"));
+}
+
+TEST(Serving, OffsetsOfVAndOfOutAreChecked) {
+  const fulmen_layout offsets = compact(kInt, {3});
+  Problem p = packed_problem();
+  EXPECT_THAT(planning(forward_problem(), &P::v_offsets, offsets), Refuses("q_offsets is absent"));
+  EXPECT_THAT(planning(p, &P::v_offsets, offsets), Refuses("k_lengths is absent"));
+  EXPECT_THAT(planning(p, &P::out_offsets, offsets), Refuses("q_lengths is absent"));
+  p.q_lengths = p.k_lengths = compact(kInt, {2});
+  p.v_offsets = p.out_offsets = offsets;
+  EXPECT_THAT(planning(p, &P::v, compact(kFloat, {1, 0, 2, 16})), Refuses("has no tokens"));
+  EXPECT_THAT(planning(p, &P::out_offsets, p.q_lengths), Refuses("must have shape [3]"));
+  EXPECT_THAT(planning(p, &P::v_in_k, 1), Refuses("not go with v_in_k", FULMEN_UNSUPPORTED));
+
+  // Keys 0 and 1, then key 2, get the values 3 and 4, then 7.
+  Ramp ramp(p);
+  const std::array<int32_t, 3> usual{0, 2, 3};
+  const std::array<int32_t, 2> lengths{2, 1};
+  std::array<int32_t, 3> of_v{2, 6, 7};
+  const std::array<int32_t, 3> of_out{1, 4, 5};
+  Arguments& a = ramp.arguments;
+  a.q_offsets = a.k_offsets = usual.data();
+  a.q_lengths = a.k_lengths = lengths.data();
+  a.v_offsets = of_v.data();
+  a.out_offsets = of_out.data();
+  ramp.run();
+  const auto token = [&](size_t n) { return ramp.out[n * 4 * 16]; };
+  EXPECT_THAT((std::array{token(0), token(1), token(2), token(3), token(4)}),
+              ElementsAre(0, 3.5F, 3.5F, 0, 7));
+  of_v[1] = 3;
+  EXPECT_THAT([&] { ramp.run(); },
+              Refuses("k_lengths[0] is 2, but must be from 0 to the 1 tokens"));
+}
+
 TEST(Serving, MasksAndOptionsAreChecked) {
   const Problem p = forward_problem();
   EXPECT_NO_THROW(planning(p, &P::recent_mask, compact(FULMEN_BIT, {2, 1, 5, 99}))());

@@ -180,6 +180,19 @@ TEST_F(Launches, ARefusedRunMakesNone) {
   EXPECT_THAT(driver_.launches, IsEmpty());
 }
 
+TEST_F(Launches, ABatchWithLengthsThatNoTensorMapSpansGoesToThePortableKernels) {
+  const auto family_for = [](int64_t rows_between_entries) -> std::string {
+    Shape shape = kShape;
+    shape.batch = 2;
+    Problem problem = on_gpu(0, backward_problem(shape));
+    problem.k_lengths = compact(FULMEN_INT32, {2});
+    problem.dv.strides[0] = rows_between_entries * problem.dv.strides[1];
+    return Plan(problem).describe().backend;
+  };
+  EXPECT_EQ(family_for((1 << 30) - kShape.keys), "hopper");
+  EXPECT_EQ(family_for((1 << 30) - kShape.keys + 1), "portable");
+}
+
 TEST_F(Launches, TheFamilyFollowsTheProblemUnlessTheEnvironmentNamesOne) {
   const auto family_for = [](const Shape& shape) -> std::string {
     return Plan(on_gpu(0, backward_problem(shape))).describe().backend;
@@ -246,9 +259,13 @@ TEST_F(Launches, OneKernelServesEveryPageSizeAndOneMoreAppendsAndReports) {
   EXPECT_THAT(driver_.launches, testing::ElementsAre(testing::_, Field(&Launch::function, kernel)));
 }
 
-TEST_F(Launches, WeightsOverACacheAreRefused) {
-  EXPECT_THAT(planning(cached(9, 16), &fulmen_problem::weights, compact(kFloat, {2, 4, 128, 144})),
-              Refuses("do not compute the weights over a cache", FULMEN_UNSUPPORTED));
+TEST_F(Launches, WeightsOverACacheOfEightBitsAreRefused) {
+  Problem problem = cached(9, 16);
+  problem.weights = compact(kFloat, {2, 4, 128, 144});
+  EXPECT_NO_THROW(planning(problem)());
+  problem.k.dtype = problem.v.dtype = FULMEN_FLOAT8_E4M3;
+  EXPECT_THAT(planning(problem),
+              Refuses("do not compute the weights over a cache of 8 bits", FULMEN_UNSUPPORTED));
 }
 
 TEST_F(Launches, BatchInvariantTilesDoNotFollowTheLengths) {

@@ -179,7 +179,8 @@ std::string Grid::describe_deadlock() {
   const char* link = " in block ";
   for (Block* block : blocks_.front().cluster->blocks) {
     if (block == nullptr) continue;
-    report += concat(std::exchange(link, "\nand in block "), block->index, describe_threads(*block));
+    report +=
+        concat(std::exchange(link, "\nand in block "), block->index, describe_threads(*block));
   }
   return report;
 }
