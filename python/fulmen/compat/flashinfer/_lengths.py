@@ -63,7 +63,7 @@ def read_offsets(name: str, offsets: Tensor, requests: int | None, unit: int = 1
             f"flashinfer: with backend 'cudnn', {name} counts elements, so it must hold multiples "
             f"of {unit}."
         )
-    return values // unit
+    return np.asarray(values // unit)
 
 
 def packed(
