@@ -150,6 +150,24 @@ def test_a_batch_with_used_lengths_is_read_and_written_in_place(monkeypatch, has
         fa3._flash_attn_forward(q, k, v, out_=q.reshape(3, 4, HEADS, DIM), seqused_q=used)
 
 
+@pytest.mark.parametrize("is_q_packed", [False, True])
+def test_a_batch_with_gaps_beside_a_packed_side_is_read_in_place(monkeypatch, is_q_packed):
+    leaves = inputs("cpu", (3, 5), (3, 7))
+    given = [
+        x.detach().flatten(0, 1) if is_packed else x.detach().repeat(1, 2, 1, 1)[:, : x.shape[1]]
+        for x, is_packed in zip(leaves, (is_q_packed, *[not is_q_packed] * 2), strict=True)
+    ]
+    q_offsets, k_offsets = int32([0, 5, 10, 15], "cpu"), int32([0, 7, 14, 21], "cpu")
+    offsets = (q_offsets, None) if is_q_packed else (None, k_offsets)
+    calls = record_calls(monkeypatch)
+
+    out = fa3.flash_attn_varlen_func(*given, *offsets, 5, 7, causal=True)
+
+    assert memory_of([calls[0][x] for x in "qkv"]) == memory_of(given)
+    exact_out, _ = formula.dense(*exact(*leaves), causal=True)
+    assert_close("out", out.view(exact_out.shape), exact_out, out.dtype)
+
+
 @on_cpu_and_gpu
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_used_lengths_with_heads_first_ignore_the_padding(monkeypatch, device, with_gradients):

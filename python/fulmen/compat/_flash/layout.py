@@ -34,6 +34,18 @@ def needs_cache(c: Call) -> bool:
     return c.is_cache or not c.page_table is c.kv_batch_idx is c.k_new is None
 
 
+def has_gaps(x: Tensor) -> bool:
+    """Whether x is a batch that cannot be seen as packed without a copy."""
+    return x.ndim == 4 and min(x.shape[:2]) > 1 and x.stride(0) != x.shape[1] * x.stride(1)
+
+
+def suits_cache(c: Call) -> bool:
+    """For a call without gradients. Beside a cache, neither side need be packed."""
+    if c.k.ndim == 4 and not c.seqused_k is c.leftpad_k is None:
+        return True
+    return c.q.ndim != c.k.ndim and any(map(has_gaps, (c.q, c.k, c.v)))
+
+
 class Layout:
     """`options` are for `fulmen.attention`, and `lengths` its private fields.
 

@@ -12,7 +12,7 @@ import fulmen
 from fulmen import masks
 from fulmen.compat._flash import statistics
 from fulmen.compat._flash.call import Call
-from fulmen.compat._flash.layout import Layout, needs_cache
+from fulmen.compat._flash.layout import Layout, has_gaps, needs_cache, suits_cache
 from fulmen.compat._flash.packed import placement_for
 
 _EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -29,8 +29,8 @@ def attend(c: Call, with_lse: bool = False, out: Tensor | None = None) -> tuple[
     leaves = _leaves(c)
     if leaves and (needs_cache(c) or c.k.dtype in _EIGHT_BIT or out is not None):
         return _Inference.apply(partial(attend, c, with_lse, out), *leaves)  # type: ignore[no-any-return,no-untyped-call]
-    if not leaves and c.k.ndim == 4 and not c.seqused_k is c.leftpad_k is None:
-        c.is_cache = True  # Unlike packed keys, a cache may have any stride between its rows.
+    if not leaves and suits_cache(c):
+        c.is_cache = True
 
     layout = Layout(c)
     operands, options = _operands(c, layout), _options(c, layout)
@@ -162,9 +162,7 @@ def _joined(name: str, buffer: Tensor | None, like: Tensor) -> Tensor | None:
         raise ValueError(
             f"{name} is {list(buffer.shape)}, but must be {list(like.shape[:3])} and a head dim."
         )
-    batch, tokens = buffer.shape[:2]
-    has_gaps = batch > 1 and tokens > 1 and buffer.stride(0) != tokens * buffer.stride(1)
-    return None if has_gaps else buffer.flatten(0, 1)
+    return None if has_gaps(buffer) else buffer.flatten(0, 1)
 
 
 def _into(name: str, buffer: Tensor | None, result: Tensor) -> Tensor:
